@@ -1,0 +1,1 @@
+/* bcc includes this file, and needs nothing from it. */

@@ -1,0 +1,288 @@
+/* Every constant and layout that Python shares with the BPF programs.
+ *
+ * tracer/abi.py reads this file, so keep to its three forms: a #define of one number, an enum,
+ * and a struct with one member a line.
+ */
+
+/* ---- Every program ---- */
+
+#define RING_BYTES 16777216
+#define MAX_PATH 512
+#define MAX_NAME 256
+
+/* The one element of a map that Python maps into its memory. */
+struct control {
+    u64 recording;
+    /* How deep memtrace's own PID namespace lies. All reported pids are those seen from it. */
+    u64 pid_level;
+    /* Where a task's saved user registers lie, from the base of its kernel stack. */
+    u64 registers_offset;
+    u64 deferred_walks;
+    u64 replayed_walks;
+    u64 dropped_events;
+    u64 dropped_allocations;
+    u64 dropped_stacks;
+    u64 min_size;
+    u64 max_size;
+};
+
+enum event_type {
+    EVENT_STACK,
+    EVENT_DEFERRED_STACK,
+    EVENT_SURVEY_START,
+    EVENT_MAPPING,
+    EVENT_STACK_PAGE,
+    EVENT_EXEC,
+    EVENT_THREAD_EXIT,
+};
+
+struct event {
+    u32 type;
+    u32 pid;
+    u32 tid;
+    u32 padding;
+};
+
+/* An image is one address space: a process gets a new one at fork and at exec. */
+struct process {
+    u64 image;
+    u32 pid;
+    /* The thread whose exit Python must hear of, because probes are bound to it. */
+    u32 anchor;
+};
+
+struct exec_event {
+    struct event event;
+    u64 image;
+};
+
+/* A path as its names, each ending in NUL, from the file up to the root. */
+struct path_names {
+    u32 length;
+    u32 complete;
+    /* MAX_PATH, and room for one more name. */
+    char names[768];
+};
+
+/* ---- Unwinding ---- */
+
+#define MAX_FRAMES 128
+#define MAX_MODULES 16384
+#define MAX_TABLE_WORDS 4194304
+#define MAX_PENDING_REPLAYS 8192
+#define STACK_WINDOW 512
+
+/* A frame is a module's number, two flags, and an offset in that module's file. */
+#define FRAME_MODULE_SHIFT 50
+#define FRAME_EXACT 0x2000000000000
+#define FRAME_SIGNAL 0x1000000000000
+#define FRAME_OFFSET_MASK 0xffffffffffff
+
+/* In the first two, a frame's offset is its address. */
+enum module_number {
+    MODULE_NOT_CODE,
+    MODULE_ANONYMOUS,
+    MODULE_FIRST_FILE,
+};
+
+/* How to find a frame's CFA: its caller's stack pointer, just above the return address. */
+enum rule_kind {
+    RULE_NONE,
+    RULE_SP,
+    RULE_BP,
+    RULE_BX,
+    RULE_AT_SP,
+    RULE_AT_BP,
+    RULE_PLT,
+    RULE_SIGNAL,
+    RULE_RETURN_IN_DI,
+    RULE_OUTERMOST,
+    RULE_UNSUPPORTED,
+};
+
+/* Where a caller's register is: these values, or a count of words from the CFA. */
+#define SLOT_UNCHANGED 0
+#define SLOT_AT_BP 127
+#define SLOT_LOST 126
+
+struct rule {
+    s32 offset;
+    u8 kind;
+    s8 bp_slot;
+    s8 bx_slot;
+    /* Added after the load of a RULE_AT_*; for RULE_PLT, where in a stub its push is done. */
+    u8 extra;
+};
+
+/* A module's table is `rows` of these in order, then the rules that they count to. */
+struct row {
+    u32 offset;
+    u32 rule;
+};
+
+struct table {
+    u32 start;
+    u32 rows;
+};
+
+#define INODE_VDSO 1
+
+struct file_key {
+    u64 inode;
+    u64 number;
+};
+
+enum walk_end {
+    END_NOT_YET,
+    END_COMPLETE,
+    END_TOO_DEEP,
+    END_NO_RULE,
+    END_UNSUPPORTED,
+    END_UNREADABLE,
+    END_NOT_CODE,
+    END_ANONYMOUS,
+    END_STILL_LOADING,
+    END_UNKNOWN_MODULE,
+    END_DEFERRED,
+};
+
+/* Code addresses from `start` on, and the frame that `start` stands for. */
+struct span {
+    u64 start;
+    u64 size;
+    u64 frame;
+};
+
+enum register_state {
+    REGISTER_KNOWN,
+    REGISTER_ON_STACK,
+    REGISTER_LOST,
+};
+
+struct saved_register {
+    u64 value;
+    u64 state;
+};
+
+struct cursor {
+    u64 pc;
+    u64 sp;
+    u64 di;
+    struct saved_register bp;
+    struct saved_register bx;
+    /* Whether pc is the interrupted instruction itself, and not a return address. */
+    u64 exact;
+};
+
+struct stack_event {
+    struct event event;
+    u64 id;
+    u32 depth;
+    u32 end;
+    struct cursor cursor;
+    /* The first address that a deferred walk's survey has not reached, or 0. */
+    u64 survey_next;
+    u64 frames[MAX_FRAMES];
+};
+
+/* One thread's unwinder. A uprobe program can be preempted, so this cannot be per CPU. */
+struct walk {
+    u64 busy;
+    u64 purpose;
+    u64 notes[4];
+    u64 mm;
+    u64 version;
+    u64 trampoline;
+    struct span span;
+    /* A replay reads a copy of the stack, which lies `copy_shift` bytes from the original. */
+    u64 is_replay;
+    u64 copy_start;
+    u64 copy_size;
+    u64 copy_shift;
+    u64 survey_rounds;
+    u64 window_start;
+    struct stack_event stack;
+    u8 window[STACK_WINDOW];
+};
+
+struct mapping {
+    u64 start;
+    u64 end;
+    u64 offset;
+    struct file_key key;
+    u64 size;
+    u64 dentry;
+    u64 mount;
+};
+
+struct mapping_event {
+    struct event event;
+    struct mapping mapping;
+};
+
+struct stack_page_event {
+    struct event event;
+    u64 address;
+    u8 bytes[4096];
+};
+
+/* ---- Questions from Python ---- */
+
+struct answer {
+    u32 global_pid;
+    u32 global_tid;
+    u64 image;
+    struct mapping mapping;
+    struct cursor cursor;
+    struct path_names path;
+};
+
+/* ---- Heap ---- */
+
+#define NO_REGISTER 255
+
+/* A probe's cookie. The registers are offsets in struct pt_regs, or NO_REGISTER. */
+struct probe_site {
+    u8 function;
+    u8 stepped;
+    /* The block that the call gives up. */
+    u8 block_register;
+    u8 size_register;
+    u8 count_register;
+    /* Where the call stores the new block, if it does not return it. */
+    u8 result_register;
+    u16 padding;
+};
+
+struct block_key {
+    u64 address;
+    u64 image;
+};
+
+struct block {
+    u64 size;
+    u64 time;
+    /* The key of its struct origin, or 0 if there was no room for that. */
+    u64 origin;
+};
+
+/* One call stack in one image, and what it holds now. */
+struct origin {
+    u64 stack;
+    u64 image;
+    s64 bytes;
+    s64 count;
+    u64 function;
+};
+
+struct heap_usage {
+    u64 allocations;
+    u64 frees;
+    s64 bytes;
+    u64 emulated_traps;
+    u64 stepped_traps;
+    u64 return_traps;
+    u64 walks;
+    u64 timed_walks;
+    u64 walk_ns;
+};

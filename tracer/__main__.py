@@ -1,0 +1,5 @@
+"""Runs the command line for `python -m tracer`."""
+
+from tracer.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""An ELF file: unwind rows, symbols, source lines and probe sites."""

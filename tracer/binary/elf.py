@@ -1,0 +1,188 @@
+"""An ELF file's segments and sections. The file is untrusted, and may change while it is open."""
+
+import functools
+import mmap
+import os
+import stat
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+from elftools.elf.structs import ELFStructs
+
+from tracer.binary.symbols import SymbolTable
+
+MAX_READ_BYTES = 512 * 2**20
+_MAX_HEADERS = 4096
+_MAGIC = b"\x7fELF\x02\x01"
+_PF_X, _PF_W = 1, 2
+_NT_GNU_BUILD_ID = 3
+
+
+class MalformedElf(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Region:
+    """A segment or a section."""
+
+    kind: str
+    offset: int
+    address: int
+    size: int
+    flags: int = 0
+    link: int = 0
+    memory_size: int = 0
+
+    @property
+    def is_code(self) -> bool:
+        return self.kind == "PT_LOAD" and bool(self.flags & _PF_X)
+
+    @property
+    def is_data(self) -> bool:
+        return self.kind == "PT_LOAD" and bool(self.flags & _PF_W)
+
+
+def open_regular(path: str) -> int:
+    """Opens a path that a target controls. Merely opening a FIFO or a device can have effects."""
+    handle = os.open(path, os.O_PATH)
+    try:
+        if not stat.S_ISREG(os.fstat(handle).st_mode):
+            raise OSError(f"{path} is not a regular file")
+        return os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK)
+    finally:
+        os.close(handle)
+
+
+@functools.cache
+def _layouts() -> Any:
+    layouts = ELFStructs(little_endian=True, elfclass=64)
+    layouts.create_basic_structs()
+    layouts.create_advanced_structs(e_machine="EM_X86_64")
+    return layouts
+
+
+class ElfFile:
+    """Owns the descriptor. It reads and never maps: a file cut short would raise SIGBUS."""
+
+    def __init__(self, descriptor: int, path: str) -> None:
+        self.fd = descriptor
+        self.path = path
+        self.size = os.fstat(descriptor).st_size
+        header = self.read(0, _layouts().Elf_Ehdr.sizeof())
+        if not header.startswith(_MAGIC):
+            raise MalformedElf(f"{path} is not a 64-bit ELF file")
+        self._header = _layouts().Elf_Ehdr.parse(header)
+        self.entry: int = self._header.e_entry
+        self.segments = [
+            Region(str(h.p_type), h.p_offset, h.p_vaddr, h.p_filesz, h.p_flags, 0, h.p_memsz)
+            for h in self._table(_layouts().Elf_Phdr, self._header.e_phoff, self._header.e_phnum)
+        ]
+
+    @classmethod
+    def from_bytes(cls, content: bytes, path: str) -> "ElfFile":
+        descriptor = os.memfd_create("elf")
+        os.write(descriptor, content)
+        return cls(descriptor, path)
+
+    def __del__(self) -> None:
+        os.close(self.fd)
+
+    def read(self, offset: int, size: int) -> bytes:
+        if offset >= 0 and 0 <= size <= min(MAX_READ_BYTES, self.size - offset):
+            content = os.pread(self.fd, size, offset)
+            if len(content) == size:
+                return content
+        raise MalformedElf(f"{self.path} has no {size} bytes at offset {offset}")
+
+    def read_at(self, address: int, size: int) -> bytes:
+        """Reads by address, up to the end of the segment."""
+        load = self.load_at(address)
+        size = min(size, load.address + load.size - address)
+        return self.read(address - load.address + load.offset, size)
+
+    def contents(self, name: str) -> bytes:
+        """A section's bytes, or none if it is absent or damaged."""
+        return self._contents(self.section(name))
+
+    def segment(self, kind: str) -> Region | None:
+        return next((segment for segment in self.segments if segment.kind == kind), None)
+
+    def section(self, name: str) -> Region | None:
+        found = next((region for each, region in self._sections if each == name), None)
+        return found if found and found.kind != "SHT_NOBITS" else None
+
+    def load_at(self, address: int) -> Region:
+        for load in self.segments:
+            if load.kind == "PT_LOAD" and 0 <= address - load.address < load.size:
+                return load
+        raise MalformedElf(f"{self.path} has nothing at address {address:#x}")
+
+    def offset_of(self, address: int) -> int:
+        load = self.load_at(address)
+        return address - load.address + load.offset
+
+    def code_address(self, offset: int) -> int:
+        """The address of a file offset that is mapped as code, padding to whole pages included."""
+        for load in self.segments:
+            first_page = load.offset - load.offset % mmap.PAGESIZE
+            if load.is_code and first_page <= offset <= load.offset + load.size:
+                return offset - load.offset + load.address
+        raise MalformedElf(f"{self.path} has no code at offset {offset:#x}")
+
+    @functools.cached_property
+    def build_id(self) -> str | None:
+        notes = self.contents(".note.gnu.build-id") or b"".join(
+            self._contents(each) for each in self.segments if each.kind == "PT_NOTE" and each.size < 4096
+        )
+        at = notes.find(struct.pack("<I4s", _NT_GNU_BUILD_ID, b"GNU"))
+        if at < 8:
+            return None
+        size = int.from_bytes(notes[at - 4 : at], "little")
+        return notes[at + 8 : at + 8 + min(size, 64)].hex() or None
+
+    @functools.cached_property
+    def exports(self) -> SymbolTable:
+        return self._symbol_table(".dynsym")
+
+    @functools.cached_property
+    def symbols(self) -> SymbolTable:
+        """Empty if the file was stripped."""
+        return self._symbol_table(".symtab")
+
+    @functools.cached_property
+    def _sections(self) -> list[tuple[str, Region]]:
+        """A program runs without its section headers, so damaged ones count as absent."""
+        try:
+            headers = self._table(_layouts().Elf_Shdr, self._header.e_shoff, self._header.e_shnum)
+            strings = headers[self._header.e_shstrndx]
+            names = self.read(strings.sh_offset, min(strings.sh_size, 2**20))
+        except (MalformedElf, IndexError):
+            return []
+        return [
+            (
+                names[h.sh_name : h.sh_name + 64].partition(b"\0")[0].decode(errors="replace"),
+                Region(str(h.sh_type), h.sh_offset, h.sh_addr, h.sh_size, h.sh_flags, h.sh_link),
+            )
+            for h in headers
+        ]
+
+    def _table(self, layout: Any, offset: int, count: int) -> list[Any]:
+        if count > _MAX_HEADERS:
+            raise MalformedElf(f"{self.path} has {count} headers")
+        size = layout.sizeof()
+        content = self.read(offset, size * count)
+        return [layout.parse(content[at : at + size]) for at in range(0, len(content), size)]
+
+    def _contents(self, region: Region | None) -> bytes:
+        try:
+            return self.read(region.offset, region.size) if region else b""
+        except MalformedElf:
+            return b""
+
+    def _symbol_table(self, name: str) -> SymbolTable:
+        table = self.section(name)
+        if not table or table.link >= len(self._sections):
+            return SymbolTable(b"", b"")
+        return SymbolTable(self._contents(table), self._contents(self._sections[table.link][1]))

@@ -1,0 +1,129 @@
+"""A module's unwind table: sorted rows from a file offset to a rule, ready for the kernel."""
+
+import contextlib
+import functools
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracer.abi import BPF_SOURCES, const
+from tracer.binary import cfi, eh_frame
+from tracer.binary import unwind_rules as rules
+from tracer.binary.elf import ElfFile, MalformedElf
+from tracer.cache import cached
+
+_MAX_EH_FRAME_BYTES = 128 * 2**20
+# The loader's entry code has no rows. It ends at the next function, and is never longer than this.
+_MAX_ENTRY_BYTES = 128
+
+
+@dataclass(frozen=True)
+class UnwindTable:
+    rows: int
+    # The rows, then the rules: see struct row.
+    words: NDArray[np.uint64]
+
+    def rule_at(self, offset: int) -> int:
+        starts = self.words[: self.rows] & np.uint64(0xFFFFFFFF)
+        row = self.words[starts.searchsorted(np.uint64(offset), "right") - 1]
+        return int(self.words[self.rows + (int(row) >> 32)])
+
+
+def load_table(elf: ElfFile) -> UnwindTable:
+    """Anyone can give a file another's build id, so the key also covers what is parsed."""
+    data, address = eh_frame.find_eh_frame(elf)
+    code = [segment for segment in elf.segments if segment.is_code]
+    key = f"{elf.build_id}{hashlib.sha256(data).hexdigest()}{address}{code}{elf.entry}{_version()}"
+    packed = cached("unwind", key, lambda: _build(elf, data[:_MAX_EH_FRAME_BYTES], address))
+    words = np.frombuffer(packed, np.uint64)
+    return UnwindTable(int(words[0]), words[1:])
+
+
+@functools.cache
+def _version() -> str:
+    sources = (cfi.__file__, eh_frame.__file__, rules.__file__, __file__, BPF_SOURCES / "shared.h")
+    return hashlib.sha256(b"".join(Path(each).read_bytes() for each in sources)).hexdigest()
+
+
+def _build(elf: ElfFile, data: bytes, address: int) -> bytes:
+    addresses, words = _rows_by_address(elf, data, address)
+    offsets, kept = [np.zeros(1, np.int64)], [np.array([rules.NO_RULE], np.uint64)]
+    code = (each for each in elf.segments if each.is_code and each.address < 2**62)
+    covered = 0
+    for load in sorted(code, key=lambda each: each.offset):
+        if covered <= load.offset and load.offset + load.size < 2**32:
+            inside = (addresses >= load.address) & (addresses < load.address + load.size)
+            covered = load.offset + load.size
+            offsets += [addresses[inside] - load.address + load.offset, np.array([covered])]
+            kept += [words[inside], kept[0]]
+    starts, applied = np.concatenate(offsets), np.concatenate(kept)
+
+    # Of rows at one offset the last holds, and a row that repeats the one before adds nothing.
+    last = np.append(starts[1:] != starts[:-1], True)
+    starts, applied = starts[last], applied[last]
+    changed = np.append(True, applied[1:] != applied[:-1])
+    distinct, indexes = np.unique(applied[changed], return_inverse=True)
+    rows = starts[changed].astype(np.uint64) | indexes.astype(np.uint64) << np.uint64(32)
+    return np.uint64(len(rows)).tobytes() + rows.tobytes() + distinct.tobytes()
+
+
+def _rows_by_address(
+    elf: ElfFile, data: bytes, address: int
+) -> tuple[NDArray[np.int64], NDArray[np.uint64]]:
+    starts: list[int] = []
+    words: list[int] = []
+    # Many functions have the very same instructions.
+    decoded: dict[tuple[eh_frame.Cie, bytes], tuple[list[int], list[int]]] = {}
+    covered = 0
+    entry: int | None = elf.entry or None
+    for start, size, cie, code in sorted(eh_frame.functions(data, address), key=lambda f: f[0]):
+        if start < covered or not 0 < size < 2**32 or start >= 2**62:
+            continue
+        if entry is not None and entry < start:
+            if entry >= covered and start - entry <= _MAX_ENTRY_BYTES:
+                starts.append(entry)
+                words.append(rules.OUTERMOST)
+            entry = None
+        if (cie, code) not in decoded:
+            decoded[cie, code] = _decode(cie, code)
+        positions, applied = decoded[cie, code]
+        if positions[-1] >= size:
+            positions = [position for position in positions if position < size]
+        covered = start + size
+        starts += [start + position for position in positions]
+        words += applied[: len(positions)]
+        starts.append(covered + (_uncovered_syscall(elf, covered) if size < 64 else 0))
+        words.append(rules.NO_RULE)
+        if len(starts) > 2 * const.MAX_TABLE_WORDS:
+            break
+    addresses = np.array(starts, np.int64)
+    order = np.argsort(addresses, kind="stable")
+    return addresses[order], np.array(words, np.uint64)[order]
+
+
+def _decode(cie: eh_frame.Cie, code: bytes) -> tuple[list[int], list[int]]:
+    if cie.is_signal_frame:
+        return [0], [rules.SIGNAL]
+    positions, applied = [], []
+    try:
+        for position, state in cfi.run(cie, code, rules.COLUMNS, _initial_state(cie)):
+            positions.append(position)
+            applied.append(rules.rule_for(state))
+    except eh_frame.DAMAGE:
+        return [0], [rules.UNSUPPORTED]
+    return positions, applied
+
+
+@functools.lru_cache(maxsize=64)
+def _initial_state(cie: eh_frame.Cie) -> cfi.State:
+    return list(cfi.run(cie, cie.instructions, rules.COLUMNS, rules.BLANK))[-1][1]
+
+
+def _uncovered_syscall(elf: ElfFile, address: int) -> int:
+    with contextlib.suppress(MalformedElf):
+        if found := rules.UNCOVERED_SYSCALL.match(elf.read_at(address, 16)):
+            return found.end()
+    return 0

@@ -1,0 +1,1 @@
+"""What an investigation found, as plain data."""

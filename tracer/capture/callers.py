@@ -1,0 +1,41 @@
+"""Which frame of a stack is the one to blame: the first above the allocation wrappers."""
+
+import functools
+import re
+
+from tracer.capture.stacks import Frame, Stack
+
+_SUPPORT_LIBRARIES = re.compile(
+    r"(libc|ld-linux-x86-64|ld-musl-x86_64|libstdc\+\+|libc\+\+(abi)?|libglib-2\.0|libtalloc"
+    r"|libjemalloc|libtcmalloc\w*|libmimalloc)(-[\d.]+)?\.so[\d.]*"
+)
+_WRAPPERS = re.compile(
+    r"""
+      operator\ new.* | _*(GI_+)?(strn?dup|wcsdup|v?asprintf(_chk|_internal)?)
+    | (\S+\ )?<?(std|__gnu_cxx|alloc|core|hashbrown)::.* | __(rust|rdl|rg)_\w*alloc\w* | __rustc::.*
+    | g_(try_)?(malloc|realloc|slice_alloc|memdup|strn?dup)\w*
+    | (x|z|s|e|ztry|\w+_x?)(malloc|calloc|realloc|zalloc|strn?dup|memdup)(_usable|_internal|2)*
+    | _?Py(Mem|Object)_(Raw)?(Malloc|Calloc|Realloc) | sqlite3(Db|Mem)?(Malloc|Realloc)\w*
+    | runtime\.(mallocgc\w*|newobject|newarray|makeslice\w*|growslice|makemap\w*)
+    """,
+    re.VERBOSE,
+)
+_STANDARD_SOURCES = re.compile(r"/include/c\+\+/|/rustc/|/include/(\w+-\w+-\w+/)?bits/")
+
+
+def caller_index(stack: Stack) -> int:
+    """The first frame of the program's own, or 0 if there is none."""
+    return next((at for at, frame in enumerate(stack.frames) if not is_wrapper(frame)), 0)
+
+
+def is_wrapper(frame: Frame) -> bool:
+    return _is_wrapper(frame.function or "", frame.module, frame.file or "")
+
+
+@functools.lru_cache(maxsize=2**16)
+def _is_wrapper(function: str, module: str, file: str) -> bool:
+    return bool(
+        _SUPPORT_LIBRARIES.fullmatch(module)
+        or _WRAPPERS.fullmatch(function)
+        or _STANDARD_SOURCES.search(file)
+    )

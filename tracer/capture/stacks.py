@@ -1,0 +1,47 @@
+"""Named call stacks."""
+
+import enum
+from dataclasses import dataclass
+
+SIGNAL_FRAME = "<signal handler called>"
+
+
+@dataclass(frozen=True, slots=True)
+class Frame:
+    function: str | None
+    module: str
+    # The address in the module's ELF file, as addr2line takes it. Outside a file, the address.
+    offset: int
+    file: str | None = None
+    line: int | None = None
+    inlined: bool = False
+    # The name as the linker knows it, and how far into that symbol the address lies.
+    symbol: str | None = None
+    function_offset: int | None = None
+    build_id: str | None = None
+    # Whether `offset` is the interrupted instruction itself, and not a return address.
+    exact: bool = False
+
+
+class Cut(enum.Enum):
+    """Why a stack stops short of its thread's first function."""
+
+    TOO_DEEP = "too-deep"
+    NO_UNWIND_INFO = "no-unwind-info"
+    UNSUPPORTED_UNWIND_INFO = "unsupported-unwind-info"
+    UNREADABLE = "unreadable"
+    NOT_CODE = "not-code"
+    GENERATED_CODE = "generated-code"
+    STILL_LOADING = "still-loading"
+    DROPPED = "dropped"
+
+
+@dataclass(frozen=True, slots=True)
+class Stack:
+    """Frames run from the innermost outward."""
+
+    frames: tuple[Frame, ...]
+    cut: Cut | None = None
+
+
+DROPPED_STACK = Stack((), Cut.DROPPED)

@@ -1,0 +1,135 @@
+"""The options that every tracing command takes, and the types of their values."""
+
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+from tracer.units import parse_duration, parse_size
+
+Decorator = Callable[[Callable[..., None]], Callable[..., None]]
+
+
+class Parsed(click.ParamType):  # type: ignore[type-arg]
+    """A value that a function parses, or refuses with ValueError."""
+
+    def __init__(self, name: str, parse: Callable[[str], Any]) -> None:
+        self.name = name
+        self._parse = parse
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return self._parse(value) if isinstance(value, str) else value
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
+
+
+def _parse_pids(text: str) -> tuple[int, ...]:
+    words = text.replace(",", " ").split()
+    if not words:
+        raise ValueError("it is empty. If it came from pidof, no process has that name.")
+    for word in words:
+        if not re.fullmatch("[0-9]{1,9}", word) or int(word) == 0:
+            raise ValueError(f"{word!r} is not a process id. To select by name, use -n.")
+    return tuple(map(int, words))
+
+
+SIZE = Parsed("size", parse_size)
+DURATION = Parsed("time", parse_duration)
+
+
+@dataclass(frozen=True)
+class TraceOptions:
+    pids: tuple[int, ...]
+    names: tuple[str, ...]
+    command: tuple[str, ...]
+    wait: bool
+    duration: float | None
+    as_json: bool
+
+
+class TraceCommand(click.Command):
+    """Takes the command to launch only from after `--`, so that a stray word is never run."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        split = args.index("--") if "--" in args else len(args)
+        ctx.meta["command"] = tuple(args[split + 1 :])
+        ctx.allow_extra_args = True
+        if (extra := super().parse_args(ctx, args[:split])) and not ctx.resilient_parsing:
+            ctx.fail(f"Unexpected {extra[0]!r}. Give a target as -p PID, -n NAME or -- COMMAND.")
+        return extra
+
+    def collect_usage_pieces(self, ctx: click.Context) -> list[str]:
+        return [*super().collect_usage_pieces(ctx), "[-- COMMAND...]"]
+
+
+def combine(*decorators: Decorator) -> Decorator:
+    return lambda function: functools.reduce(lambda f, d: d(f), reversed(decorators), function)
+
+
+_shared = combine(
+    click.option(
+        "-p",
+        "--pid",
+        "pids",
+        type=Parsed("pid", _parse_pids),
+        multiple=True,
+        help="A process to trace. Repeat it, or give a list: 1,2.",
+    ),
+    click.option(
+        "-n",
+        "--name",
+        "names",
+        metavar="NAME",
+        multiple=True,
+        help="Trace every process of this name. Repeatable; takes shell wildcards.",
+    ),
+    click.option("--wait", is_flag=True, help="Wait until a process has the name."),
+    click.option(
+        "-d", "--duration", type=DURATION, help="Stop after this long: 30, 30s, 5m, 18h."
+    ),
+    click.option("--json", "as_json", is_flag=True, help="Print the final report as JSON."),
+)
+
+
+def trace_command(*, needs_target: bool = True) -> Callable[[Callable[..., None]], click.Command]:
+    """Makes a command of a function whose first parameter is the TraceOptions."""
+
+    def decorate(function: Callable[..., None]) -> click.Command:
+        @functools.wraps(function)
+        def run(pids: tuple[tuple[int, ...], ...], **values: Any) -> None:
+            context = click.get_current_context()
+            shared = {name: values.pop(name) for name in ("names", "wait", "duration", "as_json")}
+            options = TraceOptions(sum(pids, ()), command=context.meta["command"], **shared)
+            if needs_target and not (options.pids or options.names or options.command):
+                context.fail("Say what to trace: -p PID, -n NAME or -- COMMAND.")
+            if options.wait and not options.names:
+                context.fail("--wait waits for a name: give one with -n.")
+            function(options, **values)
+
+        return click.command(cls=TraceCommand)(_shared(run))
+
+    return decorate
+
+
+view_options = combine(
+    click.option(
+        "-T",
+        "--top",
+        type=click.IntRange(min=1),
+        default=10,
+        show_default=True,
+        metavar="N",
+        help="Show this many stacks.",
+    ),
+    click.option(
+        "--sort",
+        type=click.Choice(["size", "count"], case_sensitive=False),
+        default="size",
+        show_default=True,
+        help="Rank stacks by their bytes or by their blocks.",
+    ),
+)

@@ -1,0 +1,46 @@
+"""Runs an investigation as the shared options say, and prints its report."""
+
+import contextlib
+import resource
+import time
+from collections.abc import Callable
+
+from tracer.capture.findings import Capture
+from tracer.cli.options import TraceOptions
+from tracer.cli.terminal import terminal
+from tracer.render.json_report import json_report
+from tracer.render.report import text_report
+from tracer.render.view import View
+from tracer.session.investigation import Investigation
+from tracer.session.loop import Periodic, Trace
+from tracer.session.targets import Selection, Targets
+
+
+def run_trace(
+    options: TraceOptions,
+    create: Callable[[], Investigation],
+    view: View,
+    interval: float | None = None,
+) -> None:
+    selection = Selection(options.pids, options.names, options.command, options.wait, options.as_json)
+    with contextlib.ExitStack() as cleanup:
+        targets = Targets(selection, terminal.say)
+        cleanup.callback(targets.close)
+        # Each library and probe takes a descriptor. A launched command keeps its own limit.
+        ceiling = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (ceiling, ceiling))
+        investigation = create()
+        cleanup.callback(investigation.close)
+
+        def print_progress(capture: Capture) -> None:
+            text = f"[{time.strftime('%H:%M:%S')}]\n{text_report(capture, view)}"
+            if options.as_json:
+                for line in text.splitlines():
+                    terminal.say(line)
+            else:
+                terminal.report([text, "\n"])
+            investigation.is_finished |= terminal.is_unread
+
+        periodic = [Periodic(interval, print_progress)] if interval else []
+        capture = Trace(investigation, targets, terminal).run(options.duration, periodic)
+        terminal.report(json_report(capture, view) if options.as_json else [text_report(capture, view)])

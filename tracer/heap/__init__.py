@@ -1,0 +1,1 @@
+"""The `leaks` investigation: which code holds heap memory."""

@@ -1,0 +1,1 @@
+"""BPF: compiling with bcc, loading, attaching and reading maps."""

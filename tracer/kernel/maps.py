@@ -1,0 +1,97 @@
+"""A BPF map: single elements as ctypes values, the whole as numpy arrays."""
+
+import contextlib
+import ctypes
+import errno
+import mmap
+import os
+import struct
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracer.kernel.syscalls import Command, attributes, bpf
+
+PROGRAM_ARRAY = 3
+_PER_CPU_TYPES = (5, 6)
+_RING_BUFFER = 27
+_BATCH_BYTES = 4 * 2**20
+
+Records = NDArray[Any]
+
+
+def _possible_cpus() -> int:
+    spans = Path("/sys/devices/system/cpu/possible").read_text().strip().split(",")
+    return sum(int(span.split("-")[-1]) - int(span.split("-")[0]) + 1 for span in spans)
+
+
+class Map:
+    def __init__(self, name: str, spec: dict[str, int]) -> None:
+        self.capacity = spec["capacity"]
+        self._copies = _possible_cpus() if spec["type"] in _PER_CPU_TYPES else 0
+        sizes = (0, 0) if spec["type"] == _RING_BUFFER else (spec["key_size"], spec["value_size"])
+        fields = (spec["type"], *sizes, self.capacity, spec["flags"], name.encode()[:15])
+        self.fd = bpf(Command.MAP_CREATE, attributes("5I8x16s", *fields))
+
+    def close(self) -> None:
+        os.close(self.fd)
+
+    def get(self, key: Any, kind: Any) -> Any:
+        """Returns None if the key is absent."""
+        value = kind()
+        try:
+            self._element(Command.MAP_LOOKUP_ELEM, key, ctypes.addressof(value))
+        except FileNotFoundError:
+            return None
+        return value
+
+    def set(self, key: Any, value: Any) -> None:
+        self._element(Command.MAP_UPDATE_ELEM, key, ctypes.addressof(value))
+
+    def delete(self, key: Any) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            self._element(Command.MAP_DELETE_ELEM, key, 0)
+
+    def delete_all(self, keys: Records) -> None:
+        keys = np.ascontiguousarray(keys)
+        while len(keys):
+            request = attributes("16xQ8xII16x", keys.ctypes.data, len(keys), self.fd)
+            # The kernel stops at a key that is already gone, and says how far it came.
+            with contextlib.suppress(FileNotFoundError):
+                bpf(Command.MAP_DELETE_BATCH, request)
+            keys = keys[struct.unpack_from("I", request, 32)[0] + 1 :]
+
+    def memory(self, offset: int, size: int) -> mmap.mmap:
+        return mmap.mmap(self.fd, size, offset=offset)
+
+    def read_all(self, key_kind: Any, value_kind: Any) -> tuple[Records, Records]:
+        """Every key and value. The values of a per-CPU map have one column a CPU."""
+        keys, values = zip(*self._batches(np.dtype(key_kind), np.dtype(value_kind)), strict=True)
+        return np.concatenate(keys), np.concatenate(values)
+
+    def _batches(
+        self, key_type: np.dtype[Any], value_type: np.dtype[Any]
+    ) -> Iterator[tuple[Records, Records]]:
+        room = min(self.capacity, max(64, _BATCH_BYTES // value_type.itemsize // (self._copies or 1)))
+        position = ctypes.c_uint64()
+        start, finished = 0, False
+        while not finished:
+            keys = np.empty(room, key_type)
+            values = np.empty((room, self._copies) if self._copies else room, value_type)
+            places = (start, ctypes.addressof(position), keys.ctypes.data, values.ctypes.data)
+            request = attributes("4QII16x", *places, room, self.fd)
+            try:
+                bpf(Command.MAP_LOOKUP_BATCH, request)
+            except OSError as error:
+                if error.errno != errno.ENOENT:
+                    raise
+                finished = True
+            count = struct.unpack_from("I", request, 32)[0]
+            start = ctypes.addressof(position)
+            yield keys[:count], values[:count]
+
+    def _element(self, command: Command, key: Any, value_address: int) -> None:
+        bpf(command, attributes("I4xQQ", self.fd, ctypes.addressof(key), value_address))

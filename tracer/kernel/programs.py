@@ -1,0 +1,166 @@
+"""Loading compiled programs into the kernel, and attaching them to tracepoints.
+
+Everything loaded lives only as long as its descriptor, so nothing outlasts a killed memtrace.
+"""
+
+import contextlib
+import ctypes
+import errno
+import os
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tracer.errors import MemtraceError
+from tracer.kernel.compiler import compile_files
+from tracer.kernel.maps import PROGRAM_ARRAY, Map
+from tracer.kernel.syscalls import Command, attributes, bpf
+
+_LOAD_MAP_OPCODE, _PSEUDO_MAP_FD = 0x18, 1
+_VERIFIER_LOG_BYTES = 2**24
+_RECURSION_MISSES_OFFSET = 208
+# The unwinder's tail calls, in the order of `enum stage`.
+_STAGES = ("walk_frames", "defer_walk", "walked")
+# The kernel lends its memory-reading helpers only to programs that declare this.
+_LICENSE = ctypes.create_string_buffer(b"GPL")
+
+
+@dataclass(frozen=True)
+class Hook:
+    """A kind of place that a program runs in. Tail calls stay within one kind."""
+
+    program_type: int
+    attach_type: int = 0
+
+
+PERF_UPROBE = Hook(2)
+MULTI_UPROBE = Hook(2, 48)
+PERF_SAMPLE = Hook(7)
+TRACEPOINT = Hook(17)
+
+
+class Programs:
+    """The maps and programs that some files of bpf/ define."""
+
+    def __init__(self, files: Sequence[str]) -> None:
+        compiled = compile_files(files)
+        self._specs: dict[str, dict[str, int]] = compiled["maps"]
+        self._code: dict[str, str] = compiled["programs"]
+        self._owned = contextlib.ExitStack()
+        self._loaded: dict[tuple[str, Hook], int] = {}
+        self._stages: dict[Hook, Map] = {}
+        self._links: list[int] = []
+        self.maps = {
+            name: self._create(name)
+            for name, spec in self._specs.items()
+            if spec["type"] != PROGRAM_ARRAY
+        }
+
+    def close(self) -> None:
+        self.detach()
+        self._owned.close()
+
+    def load(self, name: str, hook: Hook) -> int:
+        """Returns the descriptor of the program, with every stage that it may call in place."""
+        if (name, hook) not in self._loaded:
+            code = self._link(name, hook)
+            if (name, hook) not in self._loaded:
+                self._loaded[name, hook] = self._own(_load(name, hook, code))
+        return self._loaded[name, hook]
+
+    def attach_tracepoint(self, tracepoint: str, name: str) -> None:
+        text = ctypes.create_string_buffer(tracepoint.encode())
+        request = attributes("QI", ctypes.addressof(text), self.load(name, TRACEPOINT))
+        try:
+            self._links.append(bpf(Command.RAW_TRACEPOINT_OPEN, request))
+        except FileNotFoundError:
+            raise MemtraceError(
+                f"This kernel has no {tracepoint} tracepoint.",
+                "Boot a kernel built with CONFIG_TRACEPOINTS=y, as distributions' kernels are.",
+            ) from None
+
+    def detach(self) -> None:
+        while self._links:
+            os.close(self._links.pop())
+
+    def run(self, name: str, *arguments: int) -> int:
+        """Runs a program once, in this thread's context."""
+        context = (ctypes.c_uint64 * 2)(*arguments)
+        fields = (self.load(name, TRACEPOINT), ctypes.sizeof(context), ctypes.addressof(context))
+        request = attributes("I36xI4xQ", *fields)
+        bpf(Command.PROG_TEST_RUN, request)
+        return int(struct.unpack_from("I", request, 4)[0])
+
+    def skipped_runs(self) -> int:
+        """How often the kernel skipped a program because it was running on that CPU already."""
+        total = 0
+        for program in self._loaded.values():
+            info = ctypes.create_string_buffer(_RECURSION_MISSES_OFFSET + 8)
+            request = attributes("IIQ", program, len(info), ctypes.addressof(info))
+            bpf(Command.OBJ_GET_INFO_BY_FD, request)
+            total += struct.unpack_from("Q", info, _RECURSION_MISSES_OFFSET)[0]
+        return total
+
+    def _own(self, descriptor: int) -> int:
+        self._owned.callback(os.close, descriptor)
+        return descriptor
+
+    def _create(self, name: str) -> Map:
+        try:
+            created = Map(name, self._specs[name])
+        except OSError as error:
+            raise _refusal(f"create the map {name}", error) from None
+        self._own(created.fd)
+        return created
+
+    def _stages_of(self, hook: Hook) -> Map:
+        if hook not in self._stages:
+            self._stages[hook] = stages = self._create("stages")
+            for index, name in enumerate(_STAGES):
+                stages.set(ctypes.c_uint32(index), ctypes.c_uint32(self.load(name, hook)))
+        return self._stages[hook]
+
+    def _link(self, name: str, hook: Hook) -> bytearray:
+        """Swaps the descriptors that the maps had in bcc's process for ours."""
+        names = {spec["placeholder"]: name for name, spec in self._specs.items()}
+        code = bytearray.fromhex(self._code[name])
+        for at in range(0, len(code), 8):
+            if code[at] == _LOAD_MAP_OPCODE and code[at + 1] >> 4 == _PSEUDO_MAP_FD:
+                used = names[struct.unpack_from("i", code, at + 4)[0]]
+                target = self.maps.get(used) or self._stages_of(hook)
+                struct.pack_into("i", code, at + 4, target.fd)
+        return code
+
+
+def _load(name: str, hook: Hook, code: bytearray) -> int:
+    instructions = (ctypes.c_char * len(code)).from_buffer(code)
+
+    def attempt(log: Any = None) -> int:
+        logging = (1, len(log), ctypes.addressof(log)) if log else (0, 0, 0)
+        places = (ctypes.addressof(instructions), ctypes.addressof(_LICENSE))
+        label = f"mt_{name}".encode()[:15]
+        fields = (hook.program_type, len(code) // 8, *places, *logging, label, hook.attach_type)
+        return bpf(Command.PROG_LOAD, attributes("IIQQIIQ8x16s4xI", *fields))
+
+    while True:
+        try:
+            return attempt()
+        except BlockingIOError:
+            # The verifier gives up when a signal arrives.
+            continue
+        except OSError as error:
+            log = ctypes.create_string_buffer(_VERIFIER_LOG_BYTES)
+            with contextlib.suppress(OSError):
+                os.close(attempt(log))
+            detail = " ".join(log.value.decode(errors="replace").splitlines()[-3:-1])
+            raise _refusal(f"load the program {name}", error, detail) from None
+
+
+def _refusal(action: str, error: OSError, detail: str = "") -> MemtraceError:
+    remedy = {
+        errno.EPERM: "A seccomp filter or a security module forbids BPF here. Run memtrace on "
+        "the host, or in a container started with `--privileged`.",
+        errno.ENOMEM: "Free about 250 MB, or raise the memory limit of memtrace's cgroup.",
+    }.get(error.errno or 0, "memtrace needs Linux 5.15 or later. On such a kernel, report a bug.")
+    return MemtraceError(f"The kernel refused to {action}: {detail or error.strerror}.", remedy)

@@ -1,0 +1,90 @@
+"""Attaching uprobes to one process, in either of the kernel's two ways.
+
+A uprobe_multi link carries many probes and detaches at once, but needs Linux 6.10 and a live
+main thread. A perf event works on every kernel, and falls silent when its thread exits.
+"""
+
+import ctypes
+import errno
+import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from tracer.kernel.programs import MULTI_UPROBE, PERF_UPROBE, Programs
+from tracer.kernel.requirements import UPROBE_SOURCE
+from tracer.kernel.syscalls import Command, attributes, bpf, perf_event_open
+
+_ATTACH_PERF_EVENT = 41
+_MAX_CLOSING_THREADS = 32
+
+
+@dataclass(frozen=True)
+class Uprobe:
+    offset: int
+    cookie: int = 0
+
+
+def attach_uprobes(
+    programs: Programs,
+    name: str,
+    file: int,
+    probes: Sequence[Uprobe],
+    *,
+    pid: int,
+    tid: int,
+    on_return: bool = False,
+) -> list[int]:
+    """Probes the open `file` in the process `pid`, for as long as its thread `tid` lives.
+
+    Returns descriptors for `detach_uprobes`.
+    """
+    path = ctypes.create_string_buffer(f"/proc/self/fd/{file}".encode())
+    links: list[int] = []
+    if tid == pid and _has_multi_links(program := programs.load(name, MULTI_UPROBE)):
+        return [_link_many(program, ctypes.addressof(path), probes, pid, on_return)]
+    source = int((UPROBE_SOURCE / "type").read_text())
+    program = programs.load(name, PERF_UPROBE)
+    try:
+        for probe in probes:
+            place = {"path": ctypes.addressof(path), "offset": probe.offset}
+            event = perf_event_open(tid, source, on_return, **place)
+            try:
+                request = attributes("III4xQ", program, event, _ATTACH_PERF_EVENT, probe.cookie)
+                links.append(bpf(Command.LINK_CREATE, request))
+            finally:
+                os.close(event)
+    except OSError:
+        detach_uprobes(links)
+        raise
+    return links
+
+
+def detach_uprobes(links: Sequence[int]) -> None:
+    """Each close waits for an RCU grace period, so they wait together."""
+    with ThreadPoolExecutor(_MAX_CLOSING_THREADS) as pool:
+        list(pool.map(os.close, links))
+
+
+def _has_multi_links(program: int) -> bool:
+    """Whether uprobe_multi links exist and fire in every thread of a process.
+
+    A folder cannot be probed, so neither attempt attaches anything. The change that mended the
+    thread filter also began to refuse a negative pid, before it looks at the path.
+    """
+    folder = ctypes.create_string_buffer(b"/")
+    errors = []
+    for pid in (os.getpid(), -1):
+        try:
+            _link_many(program, ctypes.addressof(folder), [Uprobe(0)], pid, False)
+        except OSError as error:
+            errors.append(error.errno)
+    return errors == [errno.EBADF, errno.EINVAL]
+
+
+def _link_many(program: int, path: int, probes: Sequence[Uprobe], pid: int, on_return: bool) -> int:
+    offsets = (ctypes.c_uint64 * len(probes))(*(probe.offset for probe in probes))
+    cookies = (ctypes.c_uint64 * len(probes))(*(probe.cookie for probe in probes))
+    places = (path, ctypes.addressof(offsets), ctypes.addressof(cookies))
+    fields = (program, MULTI_UPROBE.attach_type, *places, len(probes), on_return, pid)
+    return bpf(Command.LINK_CREATE, attributes("I4xI4xQQ8xQIIi4x", *fields))

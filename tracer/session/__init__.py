@@ -1,0 +1,1 @@
+"""What every investigation shares: the trace loop and the loaded BPF programs."""

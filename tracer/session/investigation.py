@@ -1,0 +1,56 @@
+"""What the trace loop asks of each command."""
+
+import abc
+from collections.abc import Sequence
+
+from tracer.capture.findings import Capture
+from tracer.capture.run import Run
+from tracer.target.launch import Launch
+from tracer.target.process import Process
+
+
+class Investigation(abc.ABC):
+    # Whether a process that starts later, under a name given with -n, is traced too.
+    picks_up_restarts = False
+    # Whether a launched command is held at each exec and at its exit, for `on_exec` and `on_exit`.
+    holds_launched_command = False
+
+    def __init__(self) -> None:
+        # Descriptors that become readable when `poll` has work.
+        self.ready_fds: Sequence[int] = ()
+        # Set to end the trace early.
+        self.is_finished = False
+
+    @abc.abstractmethod
+    def add(self, process: Process) -> None:
+        """Starts to trace a running process."""
+
+    def add_launched(self, launch: Launch) -> None:
+        """Starts to trace a command that is held just after an exec."""
+        self.add(launch.process)
+
+    def on_exit(self, launch: Launch) -> None:  # noqa: B027
+        """The launched command is about to exit, and still has its memory."""
+
+    @abc.abstractmethod
+    def start(self) -> str:
+        """Begins to record. Returns what is being traced, in a few words."""
+
+    @abc.abstractmethod
+    def poll(self, elapsed: float) -> None:
+        """Runs whenever there are events, and several times a second."""
+
+    def has_descendants(self) -> bool:
+        """Whether there is still something to trace once the targets themselves have exited."""
+        return False
+
+    @abc.abstractmethod
+    def status(self) -> str:
+        """A few words for the live status line."""
+
+    @abc.abstractmethod
+    def capture(self, run: Run, *, final: bool) -> Capture:
+        """The findings so far. Recording ends with the final call."""
+
+    def close(self) -> None:  # noqa: B027
+        """Releases what it holds in the kernel."""

@@ -1,0 +1,145 @@
+"""The trace loop that every command runs."""
+
+import contextlib
+import os
+import platform
+import select
+import signal
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Protocol
+
+import tracer
+from tracer.capture.findings import Capture
+from tracer.capture.run import Host, Run
+from tracer.errors import MemtraceError
+from tracer.session.investigation import Investigation
+from tracer.session.targets import Targets
+from tracer.units import format_duration
+
+_TICK_SECONDS = 0.25
+_RESCAN_SECONDS = 1
+_NAMES_IN_ANNOUNCEMENT = 4
+
+
+class Display(Protocol):
+    def say(self, text: str) -> None: ...
+    def show_status(self, text: str) -> None: ...
+
+
+@dataclass
+class Periodic:
+    """Something to do with a capture while the trace goes on."""
+
+    seconds: float
+    action: Callable[[Capture], None]
+    due: float = 0
+
+
+class Trace:
+    def __init__(self, investigation: Investigation, targets: Targets, display: Display) -> None:
+        self._investigation = investigation
+        self._targets = targets
+        self._display = display
+        self._interrupted = False
+
+    def run(self, duration: float | None, periodic: list[Periodic]) -> Capture:
+        self._targets.hand_to(self._investigation)
+        with self._signals() as signal_fd:
+            subject = self._investigation.start()
+            self._started, self._clock = time.time(), time.monotonic()
+            self._announce(subject, duration)
+            if launch := self._targets.launch:
+                launch.release(keep_watching=self._investigation.holds_launched_command)
+            self._loop(signal_fd, duration or float("inf"), periodic)
+            self._display.show_status("")
+            return self._capture(final=True)
+
+    def _loop(self, signal_fd: int, duration: float, periodic: list[Periodic]) -> None:
+        investigation, targets = self._investigation, self._targets
+        awaits_names = investigation.picks_up_restarts and bool(targets.selection.names)
+        for each in periodic:
+            each.due = each.seconds
+        next_status, next_rescan = 0.0, _RESCAN_SECONDS
+        while True:
+            running = targets.running()
+            if targets.launch:
+                targets.launch.poll(self._on_exec, self._on_exit)
+            investigation.poll(self._elapsed())
+            if self._interrupted or investigation.is_finished or self._elapsed() >= duration:
+                return
+            if not (running or awaits_names or investigation.has_descendants()):
+                return
+
+            if awaits_names and self._elapsed() >= next_rescan:
+                targets.rescan(investigation)
+                next_rescan = self._elapsed() + _RESCAN_SECONDS
+            for each in periodic:
+                if self._elapsed() >= each.due:
+                    each.action(self._capture(final=False))
+                    each.due = (self._elapsed() // each.seconds + 1) * each.seconds
+            if self._elapsed() >= next_status:
+                clock = time.strftime("%H:%M:%S", time.gmtime(self._elapsed()))
+                self._display.show_status(f"{clock}  {investigation.status()}")
+                next_status = self._elapsed() + _TICK_SECONDS
+
+            wake_at = min(duration, next_status, *(each.due for each in periodic))
+            poller = select.poll()
+            for fd in (signal_fd, *investigation.ready_fds, *(each.exit_fd for each in running)):
+                poller.register(fd, select.POLLIN)
+            poller.poll(max(0, wake_at - self._elapsed()) * 1000)
+            with contextlib.suppress(BlockingIOError):
+                os.read(signal_fd, 4096)
+
+    def _on_exec(self) -> None:
+        assert self._targets.launch
+        try:
+            self._investigation.add_launched(self._targets.launch)
+        except MemtraceError as error:
+            self._targets.notes.append(f"Not traced after an exec: {error.cause}")
+
+    def _on_exit(self) -> None:
+        assert self._targets.launch
+        self._investigation.on_exit(self._targets.launch)
+
+    def _elapsed(self) -> float:
+        return time.monotonic() - self._clock
+
+    def _capture(self, *, final: bool) -> Capture:
+        host = Host(platform.node(), platform.release(), tracer.__version__)
+        processes, notes = self._targets.describe(), tuple(self._targets.notes)
+        run = Run(self._started, self._elapsed(), host, processes, notes=notes)
+        return self._investigation.capture(run, final=final)
+
+    def _announce(self, subject: str, duration: float | None) -> None:
+        names = [str(process) for process in self._targets.describe()]
+        if len(names) > _NAMES_IN_ANNOUNCEMENT:
+            names = [f"{len(names)} processes"]
+        whose = f" of {', '.join(names)}" if names else ""
+        end = f" for {format_duration(duration)}." if duration else ". Ctrl-C prints the report."
+        self._display.say(f"Tracing {subject}{whose}{end}")
+
+    @contextlib.contextmanager
+    def _signals(self) -> Iterator[int]:
+        """Yields a descriptor that each signal makes readable."""
+
+        def interrupt(number: int, _frame: object) -> None:
+            if number != signal.SIGCHLD:
+                self._interrupted = True
+
+        numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGCHLD]
+        # nohup ignores SIGHUP, and means it.
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+            numbers.append(signal.SIGHUP)
+        read_end, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
+        # The handlers stay: sudo and timeout repeat a signal, and that must not cut the report.
+        for number in numbers:
+            signal.signal(number, interrupt)
+        try:
+            yield read_end
+        finally:
+            signal.set_wakeup_fd(-1)
+            os.close(read_end)
+            os.close(write_end)

@@ -1,0 +1,120 @@
+"""The processes that the user chose, from when they are found until they end."""
+
+import contextlib
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from tracer.capture.run import ProcessInfo
+from tracer.capture.signals import signal_name
+from tracer.errors import MemtraceError
+from tracer.session.investigation import Investigation
+from tracer.target.launch import Launch
+from tracer.target.process import Process
+from tracer.target.selection import find_by_name, find_by_pid, require_by_name
+
+_WAIT_POLL_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Selection:
+    pids: tuple[int, ...] = ()
+    names: tuple[str, ...] = ()
+    command: tuple[str, ...] = ()
+    wait: bool = False
+    # Standard output is reserved for memtrace's own JSON.
+    command_output_to_stderr: bool = False
+
+
+class Targets:
+    def __init__(self, selection: Selection, say: Callable[[str], None]) -> None:
+        """Finds the processes, and starts the command but holds it."""
+        self.selection = selection
+        self._say = say
+        self._by_pid = [find_by_pid(pid) for pid in selection.pids]
+        self._by_name = [] if selection.wait else require_by_name(selection.names)
+        self.launch: Launch | None = None
+        if selection.command:
+            to_stderr = selection.command_output_to_stderr
+            self.launch = Launch(selection.command, output_to_stderr=to_stderr)
+        self._traced: dict[Process, ProcessInfo] = {}
+        self._refused: list[Process] = []
+        self.notes: list[str] = []
+
+    def hand_to(self, investigation: Investigation) -> None:
+        for process in self._by_pid:
+            self._add(investigation, process)
+        if self.launch:
+            self._add(investigation, self.launch.process)
+        refusal = self._add_named(investigation, self._by_name)
+        if refusal and not self._traced:
+            raise refusal
+        if self.selection.wait and self.selection.names and not self.rescan(investigation):
+            self._say(f"Waiting for a process named {' or '.join(self.selection.names)}.")
+            while not self.rescan(investigation):
+                time.sleep(_WAIT_POLL_SECONDS)
+
+    def rescan(self, investigation: Investigation) -> bool:
+        """Adds the processes that have the names now. Returns whether there was a new one."""
+        known = len(self._traced)
+        self._refused = [process for process in self._refused if not process.has_exited]
+        seen = {process.pid for process in (*self.running(), *self._refused)}
+        found = find_by_name(self.selection.names)
+        self._add_named(investigation, [each for each in found if each.pid not in seen])
+        return len(self._traced) > known
+
+    def running(self) -> list[Process]:
+        return [process for process in self._traced if not process.has_exited]
+
+    def describe(self) -> tuple[ProcessInfo, ...]:
+        return tuple(
+            replace(info, name=process.name, ending=self._ending(process))
+            for process, info in self._traced.items()
+        )
+
+    def close(self) -> None:
+        if self.launch and not self.launch.finish():
+            self._say(f"{self.launch.process} did not end on SIGTERM, and is still running.")
+
+    def _add_named(
+        self, investigation: Investigation, processes: list[Process]
+    ) -> MemtraceError | None:
+        """One match that cannot be traced does not spoil the others."""
+        refusal = None
+        for process in processes:
+            try:
+                self._add(investigation, process)
+            except MemtraceError as error:
+                refusal = error
+                self._refused.append(process)
+                self.notes.append(f"Not traced: {error.cause}")
+                if len(processes) > 1 or self.selection.wait:
+                    self._say(self.notes[-1])
+        return refusal
+
+    def _add(self, investigation: Investigation, process: Process) -> None:
+        if any(each.pid == process.pid for each in self.running()):
+            return
+        executable = None
+        with contextlib.suppress(OSError):
+            executable = str(process.executable())
+        try:
+            if self.launch and process is self.launch.process:
+                investigation.add_launched(self.launch)
+            else:
+                investigation.add(process)
+        except (ProcessLookupError, FileNotFoundError):
+            raise MemtraceError(
+                f"{process} {self._ending(process) or 'exited'} before tracing could start.",
+                "To trace a short-lived program from its start, launch it with `-- COMMAND`.",
+            ) from None
+        self._traced[process] = ProcessInfo(process.pid, process.name, executable)
+
+    def _ending(self, process: Process) -> str | None:
+        code = self.launch.exit_code if self.launch and process is self.launch.process else None
+        if code and code < 0:
+            return f"was killed by {signal_name(-code)}"
+        if code:
+            return f"exited with status {code}"
+        return "exited" if process.has_exited else None

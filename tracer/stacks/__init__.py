@@ -1,0 +1,1 @@
+"""Call stacks: gives the unwinder its tables, and turns its output into named frames."""

@@ -1,0 +1,115 @@
+"""Collects the stacks that the kernel publishes, and gives them out by id, with names."""
+
+import ctypes
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from itertools import chain
+from struct import Struct
+from typing import Any
+
+import numpy as np
+
+from tracer.abi import const, decode, struct
+from tracer.capture.stacks import DROPPED_STACK, Cut, Stack
+from tracer.kernel.tracing import Kernel
+from tracer.stacks.modules import Modules
+from tracer.stacks.naming import FrameNames
+from tracer.stacks.replay import Replayer
+from tracer.target.process import Process
+
+_CUTS = {
+    const.END_COMPLETE: None,
+    const.END_TOO_DEEP: Cut.TOO_DEEP,
+    const.END_NO_RULE: Cut.NO_UNWIND_INFO,
+    const.END_UNSUPPORTED: Cut.UNSUPPORTED_UNWIND_INFO,
+    const.END_UNREADABLE: Cut.UNREADABLE,
+    const.END_NOT_CODE: Cut.NOT_CODE,
+    const.END_ANONYMOUS: Cut.GENERATED_CODE,
+    const.END_STILL_LOADING: Cut.STILL_LOADING,
+}
+_FRAMES_AT = struct.stack_event.frames.offset
+_stack_header = Struct(f"{struct.stack_event.id.offset}xQII").unpack_from
+_tid = Struct(f"{struct.event.tid.offset}xI").unpack_from
+
+# Packed frames, and how the walk ended. Equal stacks have equal values, whatever their ids.
+RawStack = tuple[bytes, int]
+
+
+@dataclass
+class _Survey:
+    """What a deferred walk has sent so far."""
+
+    mappings: list[Any] = field(default_factory=list)
+    pages: dict[int, bytes] = field(default_factory=dict)
+
+
+class StackCollector:
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        self.modules = Modules(kernel)
+        self._names = FrameNames(self.modules)
+        self._replayer = Replayer(kernel)
+        self._raw: dict[int, RawStack] = {}
+        self._named: dict[RawStack, Stack] = {}
+        self._surveys: dict[int, _Survey] = defaultdict(_Survey)
+        kernel.on(const.EVENT_STACK, self._on_stack)
+        kernel.on(const.EVENT_SURVEY_START, self._on_survey_start)
+        kernel.on(const.EVENT_MAPPING, self._on_mapping)
+        kernel.on(const.EVENT_STACK_PAGE, self._on_page)
+        kernel.on(const.EVENT_DEFERRED_STACK, self._on_deferred)
+
+    def raw(self, stack_id: int) -> RawStack | None:
+        return self._raw.get(stack_id)
+
+    def named(self, ids: Iterable[int]) -> list[Stack]:
+        """Equal stacks are one object. Naming many at once is much faster than one by one."""
+        stacks = [self._raw.get(stack_id) for stack_id in ids]
+        new = {raw for raw in stacks if raw and raw not in self._named}
+        packed = np.frombuffer(b"".join(frames for frames, _ in new), np.uint64)
+        self._names.learn(np.unique(packed).tolist())
+        expand = self._names.known.__getitem__
+        for raw in new:
+            frames = tuple(chain.from_iterable(map(expand, memoryview(raw[0]).cast("Q"))))
+            self._named[raw] = Stack(frames, _CUTS[raw[1]])
+        return [self._named[raw] if raw else DROPPED_STACK for raw in stacks]
+
+    def _on_stack(self, record: bytes) -> None:
+        stack_id, _, end = _stack_header(record)
+        self._raw[stack_id] = record[_FRAMES_AT:], end
+
+    def _on_survey_start(self, record: bytes) -> None:
+        self._surveys.pop(_tid(record)[0], None)
+
+    def _on_mapping(self, record: bytes) -> None:
+        mapping = struct.mapping_event.from_buffer_copy(record).mapping
+        self._surveys[_tid(record)[0]].mappings.append(mapping)
+
+    def _on_page(self, record: bytes) -> None:
+        page = struct.stack_page_event.from_buffer_copy(record)
+        self._surveys[page.event.tid].pages[page.address] = bytes(page.bytes)
+
+    def _on_deferred(self, record: bytes) -> None:
+        stack = decode(struct.stack_event, record)
+        pid = stack.event.pid
+        survey = self._surveys.pop(stack.event.tid, _Survey())
+        if stack.survey_next:
+            survey.mappings += self._mappings_from(pid, stack.survey_next)
+        self._raw[stack.id] = self._finish(pid, stack, survey)
+        self._kernel.control.replayed_walks += 1
+
+    def _mappings_from(self, pid: int, address: int) -> list[Any]:
+        """Those that a survey had no time for, if the process is still there."""
+        try:
+            return [each for each in self.modules.load_process(Process(pid)) if each.end > address]
+        except OSError:
+            return []
+
+    def _finish(self, pid: int, stack: Any, survey: _Survey) -> RawStack:
+        whole = self._replayer.finish(
+            stack,
+            survey.pages,
+            survey.mappings,
+            lambda mapping: self.modules.module_of(pid, mapping).number,
+        )
+        return ctypes.string_at(whole.frames, 8 * whole.depth), whole.end

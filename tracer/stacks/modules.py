@@ -1,0 +1,133 @@
+"""The code files that the unwinder knows, and their tables in the kernel."""
+
+import contextlib
+import ctypes
+import mmap
+import os
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+import numpy as np
+
+from tracer.abi import const, struct
+from tracer.binary.elf import ElfFile, MalformedElf, open_regular
+from tracer.binary.symbolizer import Names
+from tracer.binary.unwind_table import load_table
+from tracer.kernel.tracing import Kernel
+from tracer.target.mappings import open_mapped_file, read_mappings
+from tracer.target.process import DELETED, Process
+
+_VDSO = "[vdso]"
+
+
+@dataclass(frozen=True)
+class Module:
+    number: int
+    name: str
+    # None if the file could not be read.
+    names: Names | None = None
+
+
+class Modules:
+    def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
+        self.by_number = [
+            Module(const.MODULE_NOT_CODE, "[not code]"),
+            Module(const.MODULE_ANONYMOUS, "[anonymous code]"),
+        ]
+        self._by_key: dict[bytes, Module] = {}
+        self._unopened: dict[str, Module] = {}
+        self._used_words = 0
+        # The targets' file systems, which stay open after the targets have gone.
+        self._roots: dict[tuple[int, str], str] = {}
+        self._add_vdso()
+
+    def load_process(self, process: Process) -> list[Any]:
+        """Loads every file that it runs code from. Returns a struct mapping for each."""
+        folder = process.live_folder()
+        self._remember_root(folder)
+        found = []
+        for mapping in read_mappings(process):
+            if mapping.is_code_file:
+                with contextlib.suppress(OSError, ValueError):
+                    file = open_mapped_file(folder, mapping.start, mapping.end)
+                    with os.fdopen(file, "rb", 0):
+                        key = self._kernel.identify(file).key
+                        if bytes(key) not in self._by_key:
+                            self._add(key, mapping.path, os.dup(file))
+                    found.append(struct.mapping(mapping.start, mapping.end, mapping.offset, key))
+        return found
+
+    def module_of(self, pid: int, mapping: Any) -> Module:
+        """The module of a struct mapping, which the process may have lost since."""
+        if not mapping.key.inode:
+            return self.by_number[const.MODULE_ANONYMOUS]
+        if known := self._by_key.get(bytes(mapping.key)):
+            return known
+
+        link = f"/proc/{pid}/map_files/{mapping.start:x}-{mapping.end:x}"
+        try:
+            path = str(Path(link).readlink()).removesuffix(DELETED)
+            self._remember_root(Path(f"/proc/{pid}"))
+            is_mapped = True
+        except OSError:
+            path, is_mapped = self._kernel.path(mapping.dentry, mapping.mount), False
+        for candidate in (link, *(f"{root}/{path}" for root in self._search_roots())):
+            with contextlib.suppress(OSError, ValueError):
+                with os.fdopen(open_regular(candidate), "rb", 0) as file:
+                    found = self._kernel.identify(file.fileno())
+                    if (found.key.number, found.size) == (mapping.key.number, mapping.size):
+                        return self._add(mapping.key, path, os.dup(file.fileno()))
+        if is_mapped:
+            return self._add(mapping.key, path, None)
+        # The next process that maps this file may live long enough to lend it.
+        if path not in self._unopened:
+            self._unopened[path] = self._number(path, None)
+        return self._unopened[path]
+
+    def _search_roots(self) -> list[str]:
+        return [*self._roots.values(), "/"]
+
+    def _remember_root(self, folder: Path) -> None:
+        identity = (folder / "root").stat().st_ino, str((folder / "ns/mnt").readlink())
+        if identity not in self._roots:
+            self._roots[identity] = f"/proc/self/fd/{os.open(folder / 'root', os.O_PATH)}"
+
+    def _add_vdso(self) -> None:
+        """Every 64-bit process has the same one."""
+        own = Process(os.getpid())
+        for mapping in read_mappings(own):
+            if mapping.path == _VDSO:
+                elf = ElfFile.from_bytes(own.read(mapping.start, mapping.size), _VDSO)
+                self._add(struct.file_key(const.INODE_VDSO), _VDSO, os.dup(elf.fd))
+
+    def _add(self, key: Any, path: str, file: int | None) -> Module:
+        names = None
+        with contextlib.suppress(MalformedElf, OSError):
+            if file is not None:
+                names = Names(ElfFile(file, path), PurePosixPath(path).name, self._search_roots())
+        module = self._by_key[bytes(key)] = self._number(path, names)
+        if module.names:
+            self._upload(module.number, module.names.elf)
+        with contextlib.suppress(OSError):
+            self._kernel.maps["modules"].set(key, ctypes.c_uint32(module.number))
+        return module
+
+    def _number(self, path: str, names: Names | None) -> Module:
+        if len(self.by_number) == const.MAX_MODULES:
+            return self.by_number[const.MODULE_ANONYMOUS]
+        self.by_number.append(Module(len(self.by_number), PurePosixPath(path).name, names))
+        return self.by_number[-1]
+
+    def _upload(self, number: int, elf: ElfFile) -> None:
+        """A module whose table does not fit has none, and stacks through it say so."""
+        table, start = load_table(elf), self._used_words
+        if start + len(table.words) > const.MAX_TABLE_WORDS:
+            return
+        self._used_words += len(table.words)
+        skipped = start * 8 % mmap.PAGESIZE
+        shared = self._kernel.maps["table_words"]
+        with shared.memory(start * 8 - skipped, skipped + table.words.nbytes) as memory:
+            memory[skipped:] = table.words.view(np.uint8).data
+        self._kernel.maps["tables"].set(ctypes.c_uint32(number), struct.table(start, table.rows))

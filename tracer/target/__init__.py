@@ -1,0 +1,1 @@
+"""A live process: selection, launch, mappings and memory."""

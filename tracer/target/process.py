@@ -1,0 +1,147 @@
+"""A live process, as /proc shows it."""
+
+import contextlib
+import os
+import re
+import select
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+from tracer.errors import MemtraceError
+
+_PF_KTHREAD = 0x00200000
+DELETED = " (deleted)"
+
+
+def read_text(path: Path) -> str:
+    """Reads a /proc file, in which names are bytes that the process chose."""
+    return os.fsdecode(path.read_bytes())
+
+
+def check_proc() -> str:
+    with contextlib.suppress(OSError):
+        if Path("/proc/self").readlink().name == str(os.getpid()):
+            return "/proc shows memtrace's own PID namespace"
+    raise MemtraceError(
+        "/proc does not belong to memtrace's PID namespace, so its pids would be the wrong ones.",
+        "Mount one that does: add `--mount-proc` to unshare, or `-m` to nsenter.",
+    )
+
+
+def all_pids() -> list[int]:
+    return sorted(int(entry.name) for entry in os.scandir("/proc") if entry.name.isdigit())
+
+
+@dataclass(frozen=True)
+class Stat:
+    """The fields of /proc/PID/stat that memtrace uses."""
+
+    name: str
+    state: str
+    parent: int
+    flags: int
+    cpu_seconds: float
+    threads: int
+    start_time: float
+
+    @classmethod
+    def read(cls, folder: Path) -> "Stat":
+        head, _, tail = read_text(folder / "stat").rpartition(") ")
+        fields, ticks = tail.split(), os.sysconf("SC_CLK_TCK")
+        return cls(
+            name=head.partition("(")[2],
+            state=fields[0],
+            parent=int(fields[1]),
+            flags=int(fields[6]),
+            cpu_seconds=(int(fields[11]) + int(fields[12])) / ticks,
+            threads=int(fields[17]),
+            start_time=int(fields[19]) / ticks,
+        )
+
+    @property
+    def is_kernel_thread(self) -> bool:
+        return bool(self.flags & _PF_KTHREAD)
+
+    @property
+    def is_dead(self) -> bool:
+        return self.state in "ZX"
+
+
+def read_status(folder: Path) -> dict[str, str]:
+    return dict(re.findall(r"^([^:\n]+):[ \t]*(.*)$", read_text(folder / "status"), re.MULTILINE))
+
+
+class Process:
+    """Every method raises OSError once the process is gone."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.folder = Path(f"/proc/{pid}")
+        # Readable once the process has ended, and never confused by a reused pid.
+        self.exit_fd = os.pidfd_open(pid)
+        self.name = self.read_name()
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.pid})"
+
+    def __del__(self) -> None:
+        if hasattr(self, "exit_fd"):
+            os.close(self.exit_fd)
+
+    @property
+    def has_exited(self) -> bool:
+        poller = select.poll()
+        poller.register(self.exit_fd, select.POLLIN)
+        return bool(poller.poll(0))
+
+    def read_name(self) -> str:
+        """The kernel's name for it, made whole again if that was cut from the executable's."""
+        name = Stat.read(self.folder).name
+        with contextlib.suppress(OSError):
+            executable = self.executable().name
+            if len(name) == 15 and executable.startswith(name):
+                return executable
+        return name
+
+    def threads(self) -> list[int]:
+        return sorted(int(entry.name) for entry in os.scandir(self.folder / "task"))
+
+    def live_thread(self) -> int:
+        """The main thread, or another if that has exited and taken /proc/PID's view with it."""
+        if not self.has_exited:
+            if not Stat.read(self.folder).is_dead:
+                return self.pid
+            for tid in self.threads():
+                with contextlib.suppress(OSError):
+                    if not Stat.read(self.folder / f"task/{tid}").is_dead:
+                        return tid
+        raise ProcessLookupError(f"process {self.pid} has exited")
+
+    def live_folder(self) -> Path:
+        return Path(f"/proc/{self.live_thread()}")
+
+    def executable(self) -> Path:
+        return Path(str((self.live_folder() / "exe").readlink()).removesuffix(DELETED))
+
+    def arguments(self) -> list[str]:
+        return read_text(self.live_folder() / "cmdline").split("\0")[:-1]
+
+    def auxiliary_vector(self) -> dict[int, int]:
+        vector = (self.live_folder() / "auxv").read_bytes()
+        return dict(struct.iter_unpack("QQ", vector[: len(vector) // 16 * 16]))
+
+    def read(self, address: int, size: int) -> bytes:
+        with (self.live_folder() / "mem").open("rb", buffering=0) as memory:
+            if 0 <= address < 2**63 - size:
+                data = os.pread(memory.fileno(), size, address)
+                if len(data) == size:
+                    return data
+        raise OSError(f"cannot read {size} bytes at {address:#x} in process {self.pid}")
+
+    def read_word(self, address: int) -> int:
+        return int.from_bytes(self.read(address, 8), "little")
+
+    def write(self, address: int, data: bytes) -> None:
+        with (self.live_folder() / "mem").open("r+b", buffering=0) as memory:
+            os.pwrite(memory.fileno(), data, address)

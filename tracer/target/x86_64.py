@@ -1,0 +1,28 @@
+"""What memtrace knows about an x86-64 process: its registers and system call numbers."""
+
+import ctypes
+
+SYSTEM_CALLS = {
+    **{"mmap": 9, "munmap": 11, "ptrace": 101, "prctl": 157},
+    **{"perf_event_open": 298, "bpf": 321, "uretprobe": 335},
+}
+BREAKPOINT = b"\xcc"
+# Two functions that return 1. The kernel emulates `push`, and single-steps `mov`.
+STEPPED_FUNCTION = b"\xb8\x01\x00\x00\x00\xc3"
+EMULATED_FUNCTION = b"\x50\x58" + STEPPED_FUNCTION
+
+# The order of struct pt_regs, which struct user_regs_struct extends.
+REGISTERS = (
+    *("r15", "r14", "r13", "r12", "rbp", "rbx", "r11", "r10", "r9", "r8"),
+    *("rax", "rcx", "rdx", "rsi", "rdi", "orig_rax", "rip", "cs", "eflags", "rsp", "ss"),
+    *("fs_base", "gs_base", "ds", "es", "fs", "gs"),
+)
+
+
+class Registers(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_uint64) for name in REGISTERS)
+
+
+def register_offset(name: str) -> int:
+    """Where BPF finds this register in a struct pt_regs."""
+    return 8 * REGISTERS.index(name)
