@@ -12,7 +12,7 @@ def parse_size(text: str) -> int:
     """Reads `4096`, `64k` or `1.5MiB`. Every prefix counts in powers of 1024."""
     match = _SIZE.fullmatch(text.strip().lower())
     if match:
-        size = float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")
+        size: float = float(match[1]) * 1024 ** " kmgt".index(match[2] or " ")
         if size < _LARGEST:
             return round(size)
     raise ValueError(f"{text!r} is not a size. Write it like 4096, 64k or 1.5MiB.")

@@ -134,7 +134,9 @@ class ElfFile:
     @functools.cached_property
     def build_id(self) -> str | None:
         notes = self.contents(".note.gnu.build-id") or b"".join(
-            self._contents(each) for each in self.segments if each.kind == "PT_NOTE" and each.size < 4096
+            self._contents(each)
+            for each in self.segments
+            if each.kind == "PT_NOTE" and each.size < 4096
         )
         at = notes.find(struct.pack("<I4s", _NT_GNU_BUILD_ID, b"GNU"))
         if at < 8:

@@ -4,39 +4,18 @@ Both are C code that parses what a target's owner wrote. Here that code runs wit
 crash or an endless loop costs only the names of one module.
 """
 
-import contextlib
 import json
 import os
 import resource
 import signal
 import sys
-from typing import Any
-
-import drgn
 
 from tracer.binary.demangle import demangle
+from tracer.binary.dwarf import Dwarf
 
 _NOBODY = 65534
 _MAX_MEMORY_BYTES = 16 * 2**30
 _MAX_SECONDS = 60
-
-
-def _source_lines(descriptor: int, addresses: list[int]) -> list[list[Any]]:
-    program = drgn.Program(drgn.Platform(drgn.Architecture.X86_64))
-    # The other finder would ask a debuginfod server.
-    program.set_enabled_debug_info_finders(["standard"])
-    module = program.extra_module("module", create=True)
-    module.address_range = (2**48, 2**49)
-    module.try_file("module", fd=descriptor, force=True)
-    if module.debug_file_status == drgn.ModuleFileStatus.WANT_SUPPLEMENTARY:
-        program.load_module_debug_info(module)
-    lines: list[list[Any]] = [[] for _ in addresses]
-    if (bias := module.debug_file_bias) is not None:
-        for address, found in zip(addresses, lines, strict=True):
-            with contextlib.suppress(Exception):
-                places = program.source_location(address + bias)
-                found += [(place.name, place.filename or None, place.line or None) for place in places]
-    return lines
 
 
 def main() -> None:
@@ -49,7 +28,9 @@ def main() -> None:
     for line in sys.stdin:
         signal.alarm(_MAX_SECONDS)
         job = json.loads(line)
-        if "symbols" in job:
-            print(json.dumps([demangle(symbol) for symbol in job["symbols"]]), flush=True)
-        else:
-            print(json.dumps(_source_lines(job["file"], job["addresses"])), flush=True)
+        places = []
+        if "file" in job:
+            places = list(map(Dwarf(job["file"]).places, job["addresses"]))
+        inlined = {name for chain in places for name, _, _ in chain if name}
+        readable = {symbol: demangle(symbol) for symbol in (*job["symbols"], *inlined)}
+        print(json.dumps({"places": places, "readable": readable}), flush=True)

@@ -20,9 +20,12 @@ from tracer.binary.symbols import Symbol
 ARGUMENT_REGISTERS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
 
 # push reg, a relative jump or call, a conditional jump, or the one-byte nop.
-_EMULATED = re.compile(rb"\x41?[\x50-\x57]|[\xeb\x70-\x7f].|(?:[\xe8\xe9]|\x0f[\x80-\x8f]).{4}|\x90", re.DOTALL)
+_EMULATED = re.compile(
+    rb"\x41?[\x50-\x57]|[\xeb\x70-\x7f].|(?:[\xe8\xe9]|\x0f[\x80-\x8f]).{4}|\x90", re.DOTALL
+)
 _MAX_OPENING_BYTES = 96
 _MAX_FUNCTION_BYTES = 2**16
+_SHORT_JUMP_REACH = 130
 _LEAVES_THE_OPENING = {
     capstone.CS_GRP_JUMP,
     capstone.CS_GRP_CALL,
@@ -50,7 +53,7 @@ def choose_sites(
         for (function, _, _), site in zip(requests, sites, strict=True)
         if site and site.address != function.address
     ]
-    entered = _long_jump_targets(elf, moved)
+    entered = _long_jump_targets(elf, moved) | _short_jump_targets(elf, moved)
     return [
         site
         if site and not any(function.address < target <= site.address for target in entered)
@@ -78,7 +81,10 @@ def _first_emulated(
             is_entry = instruction.address == function.address
             if len(registers) == len(arguments) and (
                 is_entry
-                or (len(body) == function.size and not _reenters(body, function, instruction.address))
+                or (
+                    len(body) == function.size
+                    and not _reenters(body, function, instruction.address)
+                )
             ):
                 return ProbeSite(instruction.address, True, registers)
             return None
@@ -146,4 +152,18 @@ def _long_jump_targets(elf: ElfFile, openings: Sequence[tuple[int, int]]) -> set
         reached = load.address + operands + 4 + distances
         for entry, site in openings:
             targets.update(reached[(reached > entry) & (reached <= site)].tolist())
+    return targets
+
+
+def _short_jump_targets(elf: ElfFile, openings: Sequence[tuple[int, int]]) -> set[int]:
+    """The same for two-byte jumps. Too many bytes look like one, so the neighbours are decoded."""
+    targets = set()
+    for entry, site in openings:
+        nearby = range(max(0, entry - _SHORT_JUMP_REACH), site + _SHORT_JUMP_REACH)
+        tables = (elf.exports, elf.symbols)
+        for function in {each for table in tables for each in table.overlapping(nearby)}:
+            body = elf.read_at(function.address, min(function.size, _MAX_FUNCTION_BYTES))
+            for _, _, mnemonic, operands in decoder().disasm_lite(body, function.address):
+                if mnemonic.startswith("j") and operands.startswith("0x"):
+                    targets.add(int(operands, 16))
     return targets

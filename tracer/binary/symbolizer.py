@@ -4,7 +4,7 @@ import functools
 import json
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tracer.binary.debug_files import find_debug_file, has_dwarf, mini_debug_file
@@ -15,7 +15,9 @@ from tracer.capture.stacks import Frame
 # An address, and whether it is an interrupted instruction and not a return address.
 CodeAddress = tuple[int, bool]
 # The worker imports from where this process does, and never from the current folder.
-_WORKER = "import sys; sys.path[:] = sys.argv[1:]; from tracer.binary import names_worker as w; w.main()"
+_WORKER = (
+    "import sys; sys.path[:] = sys.argv[1:]; from tracer.binary import names_worker as w; w.main()"
+)
 
 
 class Names:
@@ -25,6 +27,8 @@ class Names:
         self.elf = elf
         self.module = module
         self._roots = roots
+        # Set if reading its debug information crashed or took too long.
+        self.is_damaged = False
 
     @functools.cached_property
     def dwarf(self) -> ElfFile | None:
@@ -49,61 +53,69 @@ def name_addresses(
     wanted: Mapping[Names, Sequence[CodeAddress]],
 ) -> dict[Names, list[tuple[Frame, ...]]]:
     """The frames of each address, innermost first: more than one where calls were inlined."""
-    # The call is the instruction before a return address.
-    calls = {names: [at - 1 + exact for at, exact in each] for names, each in wanted.items()}
-    symbols = {names: [names.covering(at) for at in each] for names, each in calls.items()}
-    jobs: dict[tuple[Names, str], dict[str, Any]] = {}
-    for names in wanted:
+    symbols: dict[Names, list[Symbol | None]] = {}
+    jobs: dict[Names, dict[str, Any]] = {}
+    for names, addresses in wanted.items():
+        # The call is the instruction before a return address.
+        calls = [address - 1 + exact for address, exact in addresses]
+        symbols[names] = [names.covering(address) for address in calls]
+        mangled = [each.name for each in symbols[names] if each and needs_demangling(each.name)]
         if names.dwarf:
-            jobs[names, "lines"] = {"file": names.dwarf.fd, "addresses": calls[names]}
-        if raw := _needing_work(symbol.name for symbol in symbols[names] if symbol):
-            jobs[names, "names"] = {"symbols": raw}
+            jobs[names] = {"symbols": mangled, "file": names.dwarf.fd, "addresses": calls}
+        elif mangled:
+            jobs[names] = {"symbols": mangled}
     results = dict(zip(jobs, _run_jobs(list(jobs.values())), strict=True))
 
     frames = {}
     for names, addresses in wanted.items():
-        raw = jobs.get((names, "names"), {}).get("symbols", [])
-        readable = dict(zip(raw, results.get((names, "names")) or raw, strict=True))
-        lines = results.get((names, "lines")) or [[]] * len(addresses)
+        names.is_damaged |= names in jobs and results[names] is None
+        result = results.get(names) or {"places": [], "readable": {}}
+        places = result["places"] or [[]] * len(addresses)
         frames[names] = [
-            _frames(names, address, symbol, readable, places)
-            for address, symbol, places in zip(addresses, symbols[names], lines, strict=True)
+            _frames(names, *each, result["readable"])
+            for each in zip(addresses, symbols[names], places, strict=True)
         ]
     return frames
 
 
-def readable_names(symbols: Iterable[str]) -> dict[str, str]:
-    """Demangles those of the symbols that need it."""
-    raw = _needing_work(symbols)
-    return dict(zip(raw, _run_jobs([{"symbols": raw}])[0] or raw, strict=True)) if raw else {}
+def readable_name(symbol: str) -> str:
+    result = needs_demangling(symbol) and _run_jobs([{"symbols": [symbol]}])[0]
+    return str(result["readable"][symbol]) if result else symbol
 
 
-def _needing_work(symbols: Iterable[str]) -> list[str]:
-    return sorted({name for name in symbols if name.startswith(("_Z", "_R")) or "." in name})
+def needs_demangling(symbol: str) -> bool:
+    return symbol.startswith(("_Z", "_R")) or "." in symbol
 
 
 def _frames(
     names: Names,
     code: CodeAddress,
     symbol: Symbol | None,
-    readable: Mapping[str, str],
     places: Sequence[Sequence[Any]],
+    readable: Mapping[str, str],
 ) -> tuple[Frame, ...]:
     address, exact = code
-    frame = functools.partial(
-        Frame, module=names.module, offset=address, build_id=names.elf.build_id, exact=exact
-    )
-    *inlined, (function, file, line) = places or [(None, None, None)]
-    outer = frame(function, file=file, line=line)
-    if symbol:
-        outer = frame(
-            readable.get(symbol.name, symbol.name),
-            file=file,
-            line=line,
-            symbol=symbol.name,
-            function_offset=address - symbol.address,
+    places = places or [(None, None, None)]
+    frames = []
+    for depth, (name, file, line) in enumerate(places, 1):
+        inlined = depth < len(places)
+        own_symbol = None if inlined else symbol
+        name = own_symbol.name if own_symbol else name
+        frames.append(
+            Frame(
+                readable.get(name, name),
+                names.module,
+                address,
+                file,
+                line,
+                inlined,
+                symbol=name,
+                function_offset=address - own_symbol.address if own_symbol else None,
+                build_id=names.elf.build_id,
+                exact=exact,
+            )
         )
-    return (*(frame(name, file=at, line=row, inlined=True) for name, at, row in inlined), outer)
+    return tuple(frames)
 
 
 def _run_jobs(jobs: Sequence[dict[str, Any]]) -> list[Any]:

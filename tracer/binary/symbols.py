@@ -62,6 +62,13 @@ class SymbolTable:
         holders = nearby[np.uint64(address) - nearby["address"] < nearby["size"]]
         return min(map(self._symbol, holders), key=_preference, default=None)
 
+    def overlapping(self, addresses: range) -> list[Symbol]:
+        """The functions that have a byte in the range."""
+        entries, starts = self._by_address
+        inside = (starts < addresses.stop) & (starts + entries["size"] > addresses.start)
+        found = entries[inside & (entries["info"] & 15 == _FUNC)]
+        return [self._symbol(entry) for entry in found[:_MAX_ALIASES]]
+
     @functools.cached_property
     def _by_address(self) -> tuple[NDArray[Any], NDArray[np.uint64]]:
         sized = self._defined[self._defined["size"] > 0]

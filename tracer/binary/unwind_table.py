@@ -67,7 +67,7 @@ def _build(elf: ElfFile, data: bytes, address: int) -> bytes:
     changed = np.append(True, applied[1:] != applied[:-1])
     distinct, indexes = np.unique(applied[changed], return_inverse=True)
     rows = starts[changed].astype(np.uint64) | indexes.astype(np.uint64) << np.uint64(32)
-    return np.uint64(len(rows)).tobytes() + rows.tobytes() + distinct.tobytes()
+    return b"".join(each.tobytes() for each in (np.uint64(len(rows)), rows, distinct))
 
 
 def _rows_by_address(

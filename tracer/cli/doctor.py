@@ -58,12 +58,21 @@ def _try_probes() -> Iterator[tuple[str, str]]:
                 f"The kernel refused a probe: {error.strerror}.",
                 "Run memtrace on the host, or in a container started with `--privileged`.",
             ) from None
-        yield "ok", f"a probe fires, and costs {costs.emulated:,.0f} ns ({costs.stepped:,.0f} ns if stepped)"
+        yield (
+            "ok",
+            f"a probe fires, and costs {costs.emulated:,.0f} ns ({costs.stepped:,.0f} ns if stepped)",
+        )
         if return_probes_pass_seccomp(programs):
             yield "ok", "return probes are safe under seccomp"
         else:
-            yield "note", "`leaks` refuses a process with a seccomp filter: this kernel would kill it"
+            yield (
+                "note",
+                "`leaks` refuses targets under seccomp: its probes would kill them",
+            )
     if cache.usable():
         yield "ok", f"cache at {cache.folder()}"
     else:
-        yield "note", f"no cache, so starts are slower: only root may be able to write {cache.folder()}"
+        yield (
+            "note",
+            f"no cache, so starts are slower: only root may be able to write {cache.folder()}",
+        )

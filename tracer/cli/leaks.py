@@ -74,6 +74,11 @@ def leaks(
 
     require_tracing()
     heap = HeapOptions(
-        AllocatorChoice(obj, symbols_prefix), older / 1000, min_size, max_size, show_allocs, max_overhead
+        AllocatorChoice(obj, symbols_prefix),
+        older / 1000,
+        min_size,
+        max_size,
+        show_allocs,
+        max_overhead,
     )
     run_trace(options, lambda: HeapInvestigation(heap), View(top, sort), interval)

@@ -88,9 +88,7 @@ _shared = combine(
         help="Trace every process of this name. Repeatable; takes shell wildcards.",
     ),
     click.option("--wait", is_flag=True, help="Wait until a process has the name."),
-    click.option(
-        "-d", "--duration", type=DURATION, help="Stop after this long: 30, 30s, 5m, 18h."
-    ),
+    click.option("-d", "--duration", type=DURATION, help="Stop after this long: 30, 30s, 5m, 18h."),
     click.option("--json", "as_json", is_flag=True, help="Print the final report as JSON."),
 )
 

@@ -22,7 +22,9 @@ def run_trace(
     view: View,
     interval: float | None = None,
 ) -> None:
-    selection = Selection(options.pids, options.names, options.command, options.wait, options.as_json)
+    selection = Selection(
+        options.pids, options.names, options.command, options.wait, options.as_json
+    )
     with contextlib.ExitStack() as cleanup:
         targets = Targets(selection, terminal.say)
         cleanup.callback(targets.close)
@@ -43,4 +45,6 @@ def run_trace(
 
         periodic = [Periodic(interval, print_progress)] if interval else []
         capture = Trace(investigation, targets, terminal).run(options.duration, periodic)
-        terminal.report(json_report(capture, view) if options.as_json else [text_report(capture, view)])
+        terminal.report(
+            json_report(capture, view) if options.as_json else [text_report(capture, view)]
+        )

@@ -21,7 +21,9 @@ class OriginNames:
     functions: Sequence[str]
 
 
-def holders_of(pid: int, blocks: Blocks, names: OriginNames, now: int, *, listed: bool) -> list[Holder]:
+def holders_of(
+    pid: int, blocks: Blocks, names: OriginNames, now: int, *, listed: bool
+) -> list[Holder]:
     keys, origin_of_block = np.unique(blocks.origin, return_inverse=True)
     described = dict(
         zip(names.keys.tolist(), names.origins[["stack", "function"]].tolist(), strict=True)

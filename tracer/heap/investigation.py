@@ -88,7 +88,9 @@ class HeapInvestigation(Investigation):
             return
         before = self._total("allocations")
         self._read_usage()
-        self._allocation_rate = max(0, self._total("allocations") - before) / (elapsed - self._usage_time)
+        self._allocation_rate = max(0, self._total("allocations") - before) / (
+            elapsed - self._usage_time
+        )
         self._usage_time = elapsed
         for heap in self._heaps.values():
             if heap.guard and (share := heap.guard.share_if_tripped(elapsed, self._cost(heap))):
@@ -120,7 +122,9 @@ class HeapInvestigation(Investigation):
             held = blocks.where(blocks.image == heap.image)
             older = 0 if heap.process.has_exited else options.older
             is_young = (held.time > max(0, now - int(older * 1e9))) & bool(older)
-            holders += holders_of(pid, held.where(~is_young), names, now, listed=options.list_blocks)
+            holders += holders_of(
+                pid, held.where(~is_young), names, now, listed=options.list_blocks
+            )
             activity.append(
                 HeapActivity(
                     pid,
@@ -132,8 +136,9 @@ class HeapInvestigation(Investigation):
                     young_count=int(is_young.sum()),
                 )
             )
+        notes = (*run.notes, *self._notes, *self._stacks.modules.notes())
         return HeapCapture(
-            replace(run, dropped=self._kernel.dropped(), notes=(*run.notes, *self._notes)),
+            replace(run, dropped=self._kernel.dropped(), notes=notes),
             tuple(holders),
             tuple(activity),
             options.older,
@@ -165,6 +170,7 @@ class HeapInvestigation(Investigation):
         """Also after an exec, or to bind the probes to another thread."""
         process = heap.process
         require_64_bit(process)
+        process.name = process.read_name()
         allocators = find_allocators(str(process), loaded_objects(process), self._options.allocator)
         self._stacks.modules.load_process(process)
         # A call that both sets of probes see is still recorded once.

@@ -41,7 +41,9 @@ def attach_allocators(
             file = allocator.owner.elf.fd
             links += attach_uprobes(programs, "on_call", file, calls, on_return=False, **where)
             if returns:
-                links += attach_uprobes(programs, "on_return", file, returns, on_return=True, **where)
+                links += attach_uprobes(
+                    programs, "on_return", file, returns, on_return=True, **where
+                )
     except OSError as error:
         detach_uprobes(links)
         if process.has_exited:
@@ -58,7 +60,9 @@ def _plan(allocator: Allocator, numbers: FunctionNumbers) -> tuple[list[Uprobe],
     # Aliases share an address, and one probe.
     distinct = {symbol.address: symbol for symbol in reversed(allocator.functions)}.values()
     functions = {symbol: allocator.functions[symbol] for symbol in distinct}
-    sites = choose_sites(elf, [(each, how.arguments, how.allocates) for each, how in functions.items()])
+    sites = choose_sites(
+        elf, [(each, how.arguments, how.allocates) for each, how in functions.items()]
+    )
     calls, returns = [], []
     for (symbol, signature), site in zip(functions.items(), sites, strict=True):
         registers = (
@@ -73,9 +77,7 @@ def _plan(allocator: Allocator, numbers: FunctionNumbers) -> tuple[list[Uprobe],
 
 
 def _require_safe_return_probes(programs: Programs, process: Process) -> None:
-    is_confined = any(
-        _has_seccomp(process, tid) for tid in process.threads()
-    )
+    is_confined = any(_has_seccomp(process, tid) for tid in process.threads())
     if is_confined and not return_probes_pass_seccomp(programs):
         raise MemtraceError(
             f"{process} has a seccomp filter, and on this kernel a return probe would kill it.",

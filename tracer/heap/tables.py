@@ -36,7 +36,9 @@ class HeapTables:
 
     def blocks(self) -> Blocks:
         keys, values = self._maps["blocks"].read_all(struct.block_key, struct.block)
-        return Blocks(keys["address"], keys["image"], *(values[each] for each in ("size", "time", "origin")))
+        return Blocks(
+            keys["address"], keys["image"], *(values[each] for each in ("size", "time", "origin"))
+        )
 
     def origins(self) -> tuple[Records, Records]:
         return self._maps["origins"].read_all(ctypes.c_uint64, struct.origin)

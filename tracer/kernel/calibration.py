@@ -66,7 +66,9 @@ def _functions() -> Iterator[tuple[int, int]]:
     with os.fdopen(os.memfd_create("memtrace-calibration"), "wb", 0) as file:
         size = file.write(b"".join(code.ljust(16, b"\0") for code in functions))
         protection = mmap.PROT_READ | mmap.PROT_EXEC
-        base = system_call(SYSTEM_CALLS["mmap"], 0, size, protection, mmap.MAP_PRIVATE, file.fileno())
+        base = system_call(
+            SYSTEM_CALLS["mmap"], 0, size, protection, mmap.MAP_PRIVATE, file.fileno()
+        )
         try:
             yield file.fileno(), base
         finally:
@@ -122,7 +124,9 @@ def _survives_filter(programs: Programs) -> bool:
         os.close(go_read)
         try:
             probes = [Uprobe(_RETURNING)]
-            links = attach_uprobes(programs, "on_hit", file, probes, pid=pid, tid=pid, on_return=True)
+            links = attach_uprobes(
+                programs, "on_hit", file, probes, pid=pid, tid=pid, on_return=True
+            )
         finally:
             os.close(go_write)
             status = os.waitpid(pid, 0)[1]

@@ -75,7 +75,9 @@ class Map:
     def _batches(
         self, key_type: np.dtype[Any], value_type: np.dtype[Any]
     ) -> Iterator[tuple[Records, Records]]:
-        room = min(self.capacity, max(64, _BATCH_BYTES // value_type.itemsize // (self._copies or 1)))
+        room = min(
+            self.capacity, max(64, _BATCH_BYTES // value_type.itemsize // (self._copies or 1))
+        )
         position = ctypes.c_uint64()
         start, finished = 0, False
         while not finished:

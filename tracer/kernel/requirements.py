@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from tracer.binary.dwarf import load_library
 from tracer.errors import MemtraceError
 from tracer.kernel.btf import KERNEL_BTF
 from tracer.target.process import check_proc
@@ -95,6 +96,17 @@ def _check_uprobes() -> str:
     return "uprobes"
 
 
+def _check_libdw() -> str:
+    try:
+        load_library()
+    except OSError:
+        raise MemtraceError(
+            "libdw, which reads files and lines from debug information, is not installed.",
+            "Run `sudo apt-get install libdw1` (or `sudo dnf install elfutils-libs`).",
+        ) from None
+    return "libdw"
+
+
 CHECKS: tuple[Callable[[], str], ...] = (
     _check_machine,
     check_proc,
@@ -102,6 +114,7 @@ CHECKS: tuple[Callable[[], str], ...] = (
     _check_lockdown,
     _check_btf,
     _check_uprobes,
+    _check_libdw,
     lambda: f"bcc at {find_bcc()}",
 )
 

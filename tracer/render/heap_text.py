@@ -57,7 +57,9 @@ def _header(capture: HeapCapture) -> list[tuple[str, str]]:
         rows += _activity_facts(capture, activity)
     if capture.min_size or capture.max_size is not None:
         limits = {"at least": capture.min_size, "at most": capture.max_size}
-        sizes = [f"{bound} {format_size(size)}" for bound, size in limits.items() if size is not None]
+        sizes = [
+            f"{bound} {format_size(size)}" for bound, size in limits.items() if size is not None
+        ]
         rows.append(("Filter", f"only blocks of {join_words(sizes)}"))
     if cut := [holder for holder in capture.holders if holder.stack.cut]:
         rows.append(("Cut", f"{counted(len(cut), 'stack')}, with {_amount(cut)}"))
@@ -68,12 +70,20 @@ def _activity_facts(capture: HeapCapture, activity: HeapActivity) -> list[tuple[
     share = activity.cost_seconds / (capture.run.duration or 1)
     rows = [
         ("Allocator", activity.allocator),
-        ("Calls", f"{counted(activity.allocations, 'allocation')}, {counted(activity.frees, 'free')}"),
-        ("Cost", f"about {format_duration(activity.cost_seconds)} of its time, {share:.1%} of a CPU"),
+        (
+            "Calls",
+            f"{counted(activity.allocations, 'allocation')}, {counted(activity.frees, 'free')}",
+        ),
+        (
+            "Cost",
+            f"about {format_duration(activity.cost_seconds)} of its time, {share:.1%} of a CPU",
+        ),
     ]
     if activity.young_count:
         young = f"{format_size(activity.young_bytes)} in {counted(activity.young_count, 'block')}"
-        rows.append(("Left out", f"{young} younger than {format_duration(capture.older)} (--older)"))
+        rows.append(
+            ("Left out", f"{young} younger than {format_duration(capture.older)} (--older)")
+        )
     return rows
 
 
@@ -98,7 +108,9 @@ def _advice(capture: HeapCapture, shown: Sequence[Holder]) -> str:
     if capture.overloaded:
         return "trace at a quieter time, or accept the cost with --max-overhead off."
     if not any(each.allocations for each in capture.activity):
-        return "trace while the process is doing work. If it has its own allocator, name it with -O."
+        return (
+            "trace while the process is doing work. If it has its own allocator, name it with -O."
+        )
     if not shown or not shown[0].stack.frames:
         return "trace for longer, while the process does the work that makes it grow."
     frames = shown[0].stack.frames

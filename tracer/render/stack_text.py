@@ -14,7 +14,7 @@ CUT_REASONS = {
     Cut.UNSUPPORTED_UNWIND_INFO: "the last frame's unwind rule is one that memtrace cannot follow",
     Cut.UNREADABLE: "the stack's memory could not be read",
     Cut.NOT_CODE: "the next return address is not in any code; the stack may be damaged",
-    Cut.GENERATED_CODE: "the last frame is in generated (JIT) code, which has no unwind information",
+    Cut.GENERATED_CODE: "the last frame is generated (JIT) code, with no unwind information",
     Cut.STILL_LOADING: "a new library's unwind information was still being read",
     Cut.DROPPED: "there was no room to record it",
 }
@@ -58,7 +58,9 @@ def stack_lines(stack: Stack, indent: str, marks: Mapping[int, str] | None = Non
     for at, cycle, repeats in shown:
         lines.append(f"{indent}{names[at]:{width}}  {places[at]}".rstrip())
         if repeats:
-            subject = "the frame above repeats" if cycle == 1 else f"the {cycle} frames above repeat"
+            subject = (
+                "the frame above repeats" if cycle == 1 else f"the {cycle} frames above repeat"
+            )
             lines.append(f"{indent}... {subject} {counted(repeats, 'more time')}")
     if stack.cut:
         lines += paragraph(f"... the stack is cut: {CUT_REASONS[stack.cut]}", indent)

@@ -44,7 +44,8 @@ def table(rows: Sequence[Sequence[str]], alignment: str, indent: str = "  ") -> 
     return [
         indent
         + "  ".join(
-            f"{cell:{side}{width}}" for cell, side, width in zip(row, alignment, widths, strict=True)
+            f"{cell:{side}{width}}"
+            for cell, side, width in zip(row, alignment, widths, strict=True)
         ).rstrip()
         for row in rows
     ]
@@ -61,7 +62,9 @@ def join_words(words: Sequence[str]) -> str:
 
 def describe_drops(dropped: Dropped) -> str:
     counts = {"allocation": dropped.allocations, "stack": dropped.stacks, "event": dropped.events}
-    return join_words([counted(count, noun) for noun, count in counts.items() if count]) or "nothing"
+    return (
+        join_words([counted(count, noun) for noun, count in counts.items() if count]) or "nothing"
+    )
 
 
 def run_facts(run: Run) -> list[tuple[str, str]]:

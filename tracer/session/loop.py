@@ -19,7 +19,7 @@ from tracer.session.targets import Targets
 from tracer.units import format_duration
 
 _TICK_SECONDS = 0.25
-_RESCAN_SECONDS = 1
+_RESCAN_SECONDS = 1.0
 _NAMES_IN_ANNOUNCEMENT = 4
 
 

@@ -1,7 +1,6 @@
 """The processes that the user chose, from when they are found until they end."""
 
 import contextlib
-
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace

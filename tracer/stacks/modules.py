@@ -29,16 +29,17 @@ class Module:
     names: Names | None = None
 
 
+_ANONYMOUS = Module(const.MODULE_ANONYMOUS, "[anonymous code]")
+
+
 class Modules:
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
-        self.by_number = [
-            Module(const.MODULE_NOT_CODE, "[not code]"),
-            Module(const.MODULE_ANONYMOUS, "[anonymous code]"),
-        ]
+        self.by_number = [Module(const.MODULE_NOT_CODE, "[not code]"), _ANONYMOUS]
         self._by_key: dict[bytes, Module] = {}
         self._unopened: dict[str, Module] = {}
         self._used_words = 0
+        self._without_room: list[Module] = []
         # The targets' file systems, which stay open after the targets have gone.
         self._roots: dict[tuple[int, str], str] = {}
         self._add_vdso()
@@ -62,7 +63,7 @@ class Modules:
     def module_of(self, pid: int, mapping: Any) -> Module:
         """The module of a struct mapping, which the process may have lost since."""
         if not mapping.key.inode:
-            return self.by_number[const.MODULE_ANONYMOUS]
+            return _ANONYMOUS
         if known := self._by_key.get(bytes(mapping.key)):
             return known
 
@@ -74,17 +75,29 @@ class Modules:
         except OSError:
             path, is_mapped = self._kernel.path(mapping.dentry, mapping.mount), False
         for candidate in (link, *(f"{root}/{path}" for root in self._search_roots())):
-            with contextlib.suppress(OSError, ValueError):
-                with os.fdopen(open_regular(candidate), "rb", 0) as file:
-                    found = self._kernel.identify(file.fileno())
-                    if (found.key.number, found.size) == (mapping.key.number, mapping.size):
-                        return self._add(mapping.key, path, os.dup(file.fileno()))
+            with (
+                contextlib.suppress(OSError, ValueError),
+                os.fdopen(open_regular(candidate), "rb", 0) as file,
+            ):
+                found = self._kernel.identify(file.fileno())
+                if (found.key.number, found.size) == (mapping.key.number, mapping.size):
+                    return self._add(mapping.key, path, os.dup(file.fileno()))
         if is_mapped:
             return self._add(mapping.key, path, None)
         # The next process that maps this file may live long enough to lend it.
         if path not in self._unopened:
             self._unopened[path] = self._number(path, None)
         return self._unopened[path]
+
+    def notes(self) -> list[str]:
+        """Which modules' frames are poorer than they could be, and why."""
+        files = self.by_number[const.MODULE_FIRST_FILE :]
+        problems = {
+            "could not be read as ELF": [each for each in files if not each.names],
+            "has damaged debug information": [e for e in files if e.names and e.names.is_damaged],
+            "has no room for its unwind table": self._without_room,
+        }
+        return [f"{each.name} {what}." for what, modules in problems.items() for each in modules]
 
     def _search_roots(self) -> list[str]:
         return [*self._roots.values(), "/"]
@@ -116,14 +129,14 @@ class Modules:
 
     def _number(self, path: str, names: Names | None) -> Module:
         if len(self.by_number) == const.MAX_MODULES:
-            return self.by_number[const.MODULE_ANONYMOUS]
+            return _ANONYMOUS
         self.by_number.append(Module(len(self.by_number), PurePosixPath(path).name, names))
         return self.by_number[-1]
 
     def _upload(self, number: int, elf: ElfFile) -> None:
-        """A module whose table does not fit has none, and stacks through it say so."""
         table, start = load_table(elf), self._used_words
         if start + len(table.words) > const.MAX_TABLE_WORDS:
+            self._without_room.append(self.by_number[number])
             return
         self._used_words += len(table.words)
         skipped = start * 8 % mmap.PAGESIZE

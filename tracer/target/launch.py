@@ -94,15 +94,15 @@ class Launch:
         with contextlib.suppress(ProcessLookupError):
             if not self._started:
                 signal.pidfd_send_signal(self.process.exit_fd, signal.SIGKILL)
-            elif self._attached and not self._held:
+                while True:
+                    self._tracee.resume(self._tracee.next_stop())
+            if self._attached and not self._held:
                 self._tracee.request(Request.INTERRUPT)
                 self._held = self._tracee.next_stop()
             self.release(keep_watching=False)
             signal.pidfd_send_signal(self.process.exit_fd, signal.SIGTERM)
-            if self._started:
-                select.select([self.process.exit_fd], [], [], _GRACE_SECONDS)
-            while stop := self._tracee.wait(block=False):
-                self._tracee.detach(stop)
+            select.select([self.process.exit_fd], [], [], _GRACE_SECONDS)
+            self._tracee.wait(block=False)
         return self.process.has_exited
 
     def _run_to_trap(self, request: Request) -> None:

@@ -80,7 +80,9 @@ def _link_map(process: Process, program: LoadedObject) -> list[int]:
     if dynamic:
         with contextlib.suppress(OSError):
             size = min(dynamic.size, 2**16) // 16 * 16
-            tags = dict(struct.iter_unpack("QQ", process.read(program.bias + dynamic.address, size)))
+            tags = dict(
+                struct.iter_unpack("QQ", process.read(program.bias + dynamic.address, size))
+            )
             link = process.read_word(tags.get(_DT_DEBUG, 0) + 8)
             while link and len(biases) < _MAX_OBJECTS:
                 bias, _, _, link = struct.unpack("4Q", process.read(link, 32))

@@ -3,8 +3,13 @@
 import ctypes
 
 SYSTEM_CALLS = {
-    **{"mmap": 9, "munmap": 11, "ptrace": 101, "prctl": 157},
-    **{"perf_event_open": 298, "bpf": 321, "uretprobe": 335},
+    "mmap": 9,
+    "munmap": 11,
+    "ptrace": 101,
+    "prctl": 157,
+    "perf_event_open": 298,
+    "bpf": 321,
+    "uretprobe": 335,
 }
 BREAKPOINT = b"\xcc"
 # Two functions that return 1. The kernel emulates `push`, and single-steps `mov`.

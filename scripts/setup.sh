@@ -1,0 +1,42 @@
+# Sourced by the other scripts: installs Debian packages and Python environments.
+set -eu
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+
+[ "$(id -u)" = 0 ] || { echo "This needs root. Run: sudo $0" >&2; exit 1; }
+
+runtime=(python3-venv python3-bpfcc libdw1)
+
+need_packages() {
+    local package missing=()
+    if ! command -v apt-get >/dev/null; then
+        echo "This script needs Debian or Ubuntu. Elsewhere, see docs/install.md." >&2
+        exit 1
+    fi
+    for package; do
+        dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null | grep -qx installed ||
+            missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    echo "Installing ${missing[*]}" >&2
+    apt-get update -qq
+    DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "${missing[@]}" >&2
+}
+
+# make_environment FOLDER PIP-ARGUMENTS...
+make_environment() {
+    local folder=$1
+    shift
+    need_packages "${runtime[@]}"
+    [ -x "$folder/bin/pip" ] || /usr/bin/python3 -m venv "$folder"
+    "$folder/bin/pip" install --quiet --disable-pip-version-check "$@" >&2
+}
+
+# Puts this checkout, with the development tools, first on PATH.
+use_checkout() {
+    local stamp=$root/.venv/installed
+    if ! cmp -s "$root/pyproject.toml" "$stamp"; then
+        make_environment "$root/.venv" --editable "$root[test]"
+        cp "$root/pyproject.toml" "$stamp"
+    fi
+    PATH=$root/.venv/bin:$PATH
+}

@@ -1,0 +1,169 @@
+"""Builds the test programs, runs them in step with a test, and runs memtrace on them."""
+
+import atexit
+import contextlib
+import functools
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PROGRAMS = ROOT / "tests/programs"
+MEMTRACE = [sys.executable, "-m", "tracer"]
+# Programs that drop their privileges must still be able to read their own files.
+BUILDS = Path(tempfile.mkdtemp(prefix="memtrace-tests-"))
+BUILDS.chmod(0o755)
+atexit.register(shutil.rmtree, BUILDS, ignore_errors=True)
+
+
+@functools.cache
+def build(source, *flags, name=None, compiler=None):
+    """Compiles as a distribution would: optimised, and with no frame pointers."""
+    folder = Path(tempfile.mkdtemp(dir=BUILDS))
+    folder.chmod(0o755)
+    output = folder / (name or Path(source).stem)
+    compiler = compiler or ("g++" if source.endswith(".cpp") else "gcc")
+    common = ["-O2", "-g", "-fomit-frame-pointer", "-pthread", "-w"]
+    subprocess.run([compiler, *common, PROGRAMS / source, "-o", output, *flags], check=True)
+    return output
+
+
+def library(source, name, *flags):
+    return build(source, "-shared", "-fPIC", *flags, name=name)
+
+
+def words(*arguments):
+    return [str(each) for each in arguments]
+
+
+def output_of(*command, **options):
+    options.setdefault("stdin", None if "input" in options else subprocess.DEVNULL)
+    return subprocess.run(words(*command), capture_output=True, text=True, **options)
+
+
+def memtrace(*arguments, **options):
+    return output_of(*MEMTRACE, *arguments, **options)
+
+
+def report_of(command, *arguments, **options):
+    result = memtrace(command, "--json", *arguments, **options)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def wait_until(condition, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.01)
+    return result
+
+
+class Running:
+    """A process in a group of its own, all of which is killed on the way out."""
+
+    def __init__(self, command, **options):
+        self.process = subprocess.Popen(
+            words(*command), text=True, start_new_session=True, **options
+        )
+        self.pid = self.process.pid
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.pid, signal.SIGKILL)
+        with contextlib.suppress(BrokenPipeError), self.process:
+            pass
+
+
+class Target(Running):
+    """A program that calls pause_at("ready") first."""
+
+    def __init__(self, *command, **options):
+        super().__init__(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **options)
+        assert self.line() == "ready"
+
+    def line(self):
+        return self.process.stdout.readline().strip()
+
+    def proceed(self, expected=None):
+        """Lets it run on, and returns what it says next."""
+        self.process.stdin.write("\n")
+        self.process.stdin.flush()
+        said = self.line()
+        assert expected in (None, said), said
+        return said
+
+    def finish(self):
+        self.process.stdin.close()
+        return self.process.wait()
+
+
+class Tracer(Running):
+    """A memtrace that has said `Tracing`."""
+
+    def __init__(self, *arguments, prefix=(), **options):
+        self._output = tempfile.TemporaryFile("w+")  # noqa: SIM115
+        command = [*prefix, *MEMTRACE, *arguments]
+        super().__init__(command, stdout=self._output, stderr=subprocess.PIPE, **options)
+        self.errors = ""
+        while not (line := self.process.stderr.readline()).startswith("Tracing"):
+            assert line, self.errors
+            self.errors += line
+
+    def __exit__(self, *_):
+        super().__exit__()
+        self._output.close()
+
+    def so_far(self):
+        return os.pread(self._output.fileno(), 2**31 - 4096, 0).decode()
+
+    def wait(self, status=0):
+        self.errors += self.process.stderr.read()
+        assert self.process.wait() == status, self.errors
+        return self.so_far()
+
+    def stop(self, number=signal.SIGINT, status=0):
+        self.process.send_signal(number)
+        return self.wait(status)
+
+    def report(self):
+        return json.loads(self.stop())
+
+
+def trace_heap(*command, options=(), **target_options):
+    """Attaches at "ready", and reports at "done"."""
+    with (
+        Target(*command, **target_options) as target,
+        Tracer("leaks", "--json", "-o", 0, "-p", target.pid, *options) as tracer,
+    ):
+        target.proceed("done")
+        report = tracer.report()
+        assert target.finish() == 0
+    return report
+
+
+def functions(frames):
+    return [frame["function"] for frame in frames]
+
+
+def stacks_with(report, function):
+    return [stack for stack in report["stacks"] if function in functions(stack["frames"])]
+
+
+def held_by(report, function, key=""):
+    """The bytes and blocks of the stacks that pass through a function."""
+    stacks = stacks_with(report, function)
+    return tuple(sum(stack[key + unit] for stack in stacks) for unit in ("bytes", "count"))
+
+
+def assert_nothing_dropped(report):
+    assert report["dropped"] == {"allocations": 0, "stacks": 0, "events": 0}

@@ -1,0 +1,18 @@
+/* Loads each library in turn, calls it 1,009 times at once, and unloads it. */
+#include "harness.h"
+
+#include <dlfcn.h>
+
+int main(int argc, char **argv)
+{
+    pause_at("ready");
+    for (int i = 1; i < argc; i++) {
+        void *plugin = dlopen(argv[i], RTLD_NOW);
+        void (*work)(size_t) = dlsym(plugin, "plugin_work");
+
+        for (int call = 0; call < 1009; call++)
+            work(100);
+        dlclose(plugin);
+    }
+    pause_at("done");
+}

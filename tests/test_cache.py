@@ -1,0 +1,41 @@
+"""The cache is used only where root alone can write, and only while it is intact."""
+
+import os
+
+import pytest
+
+from tracer import cache
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("MEMTRACE_CACHE", str(tmp_path / "cache"))
+    assert cache.cached("test", "key", lambda: b"first") == b"first"
+    return tmp_path / "cache"
+
+
+def test_a_result_is_reused(folder):
+    assert cache.cached("test", "key", lambda: b"second") == b"first"
+    assert folder.stat().st_mode & 0o777 == 0o700
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        lambda folder: folder.chmod(0o777),
+        lambda folder: os.chown(folder, 65534, 0),
+        lambda folder: os.truncate(next(folder.iterdir()), 35),
+    ],
+    ids=["writable", "foreign", "truncated"],
+)
+def test_an_untrustworthy_entry_is_ignored(folder, spoil):
+    spoil(folder)
+    assert cache.cached("test", "key", lambda: b"second") == b"second"
+
+
+def test_old_entries_make_room_and_other_files_stay(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 100)
+    os.utime(next(folder.iterdir()), (0, 0))
+    (folder / "notes.txt").write_bytes(bytes(1000))
+    cache.cached("test", "other", lambda: bytes(50))
+    assert sorted(each.stat().st_size for each in folder.iterdir()) == [82, 1000]

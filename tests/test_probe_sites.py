@@ -1,0 +1,45 @@
+"""A probe moves off a function's first instruction only where that is equivalent."""
+
+import os
+
+import pytest
+from harness import library
+
+from tracer.binary.elf import ElfFile
+from tracer.binary.probe_sites import choose_sites
+
+
+def site_of(name, *, probes_return=False):
+    elf = ElfFile(os.open(library("openings.S", "libopenings.so"), os.O_RDONLY), "openings")
+    (site,) = choose_sites(elf, [(elf.exports.find(name), [0], probes_return)])
+    return site, elf.exports
+
+
+@pytest.mark.parametrize(
+    ("name", "register"),
+    [
+        ("pushes_first", "rdi"),
+        ("marked_branch", "rdi"),
+        ("tests_first", "rdi"),
+        ("moves_argument", "r8"),
+        ("moves_stack", "rdi"),
+    ],
+)
+def test_the_first_emulated_instruction_is_chosen(name, register):
+    site, symbols = site_of(name)
+    assert (site.address, site.is_emulated) == (symbols.find(f"{name}_site").address, True)
+    assert site.registers == {0: register}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("loses_argument", "loses_low_byte", "keeps_half", "loses_copy_to_mul", "loops_back"),
+        *("switches", "returns_at_once", "calls_by_register", "moves_stack"),
+        *("entered_from_afar", "entered_from_nearby"),
+    ],
+)
+def test_the_entry_is_kept_where_a_later_site_would_differ(name):
+    site, symbols = site_of(name, probes_return=True)
+    assert (site.address, site.is_emulated) == (symbols.find(name).address, False)
+    assert site.registers == {0: "rdi"}

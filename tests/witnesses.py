@@ -1,0 +1,48 @@
+"""What other tools say about the same programs."""
+
+import json
+import re
+
+from harness import output_of
+
+_GDB_SCRIPT = """
+import json
+gdb.execute("set backtrace past-main on")
+gdb.execute("handle all nostop noprint pass")
+gdb.execute("break main")
+gdb.execute("run")
+gdb.execute("break *malloc if $rdi > 70000 && $rdi < 70100")
+stacks = {}
+gdb.execute("continue")
+while gdb.selected_inferior().pid:
+    size, frame, frames = int(gdb.parse_and_eval("$rdi")), gdb.newest_frame(), []
+    while frame.type() == gdb.INLINE_FRAME:
+        frame = frame.older()
+    while frame := frame.older():
+        # gdb infers the frames that tail calls removed. They are not on the stack.
+        if frame.type() != gdb.TAILCALL_FRAME:
+            inlined = frame.type() == gdb.INLINE_FRAME
+            frames.append((frame.name(), frame.find_sal().line or None, inlined, frame.pc() % 4096))
+    stacks[size] = frames
+    gdb.execute("continue")
+print("STACKS", json.dumps(stacks))
+"""
+
+
+def gdb_stacks(tmp_path, *command):
+    """The callers of each malloc of 70,001 to 70,099 bytes: name, line, inlined, page offset."""
+    script = tmp_path / "stacks.py"
+    script.write_text(_GDB_SCRIPT)
+    result = output_of("gdb", "-nx", "-batch", "-x", script, "--args", *command)
+    assert "STACKS" in result.stdout, result.stderr
+    stacks = json.loads(result.stdout.partition("STACKS")[2])
+    return {int(size): frames for size, frames in stacks.items()}
+
+
+def valgrind_summary(*command, **options):
+    """Bytes and blocks, by valgrind's label: "in use at exit", "definitely lost" and so on."""
+    flags = ("--run-libc-freeres=no", "--run-cxx-freeres=no", "--leak-check=summary")
+    log = output_of("valgrind", *flags, *command, **options).stderr.replace(",", "")
+    found = re.findall(r"== +([a-z ]+): (\d+) bytes in (\d+) blocks", log)
+    assert found, log
+    return {label: (int(size), int(count)) for label, size, count in found}
