@@ -88,7 +88,6 @@ int defer_walk(void *context)
     walk->stack.end = END_DEFERRED;
     ADD(counters->deferred_walks, 1);
     if (send_frames(walk, EVENT_DEFERRED_STACK, NOW)) {
-        walk->busy = false;
         go_to_stage(context, STAGE_WALKED);
         return 0;
     }

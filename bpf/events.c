@@ -32,15 +32,31 @@ static __always_inline void send(void *event, u64 size, u64 urgency)
         COUNT_DROP(dropped_events);
 }
 
-/* A task's id in memtrace's PID namespace. */
-static __always_inline u32 visible_id(u64 task)
+static __always_inline u32 namespace_level(u64 task)
+{
+    return read_u32(read_u64(task + OFFSET_task_struct__thread_pid) + OFFSET_pid__level);
+}
+
+/* A task's struct upid at the level of memtrace's PID namespace. */
+static __always_inline u64 visible_pid(u64 task)
 {
     struct control *settings = get_control();
     u64 pid = read_u64(task + OFFSET_task_struct__thread_pid);
 
-    if (!settings)
-        return 0;
-    return read_u32(pid + OFFSET_pid__numbers + settings->pid_level * SIZE_upid + OFFSET_upid__nr);
+    return settings ? pid + OFFSET_pid__numbers + settings->pid_level * SIZE_upid : 0;
+}
+
+static __always_inline u32 visible_id(u64 task)
+{
+    return read_u32(visible_pid(task) + OFFSET_upid__nr);
+}
+
+static __always_inline bool is_visible(u64 task)
+{
+    struct control *settings = get_control();
+
+    return settings && namespace_level(task) >= settings->pid_level &&
+           read_u64(visible_pid(task) + OFFSET_upid__ns) == settings->pid_namespace;
 }
 
 static __always_inline struct event new_event(u32 type)

@@ -18,7 +18,7 @@ enum note { NOTE_ADDRESS, NOTE_SIZE, NOTE_FUNCTION, NOTE_TIME };
 BPF_F_TABLE("hash", struct block_key, struct block, blocks, CAPACITY(1 << 22, 1 << 21), ON_DEMAND);
 BPF_F_TABLE("hash", u64, struct origin, origins, CAPACITY(1 << 19, 1 << 17), ON_DEMAND);
 BPF_F_TABLE("hash", u32, struct pending_call, calls, CAPACITY(65536, 4096), ON_DEMAND);
-BPF_F_TABLE("percpu_hash", u64, struct heap_usage, usage, 4096, 0);
+BPF_F_TABLE("percpu_hash", u64, struct heap_usage, usage, CAPACITY(16384, 1024), ON_DEMAND);
 
 static __always_inline struct heap_usage *usage_of(u64 image)
 {
@@ -267,12 +267,9 @@ int on_exec(struct bpf_raw_tracepoint_args *context)
 
 int on_exit(struct bpf_raw_tracepoint_args *context)
 {
-    struct process *process = current_process();
     u32 tid = bpf_get_current_pid_tgid();
 
-    if (process) {
-        calls.delete(&tid);
-        forget_thread(process);
-    }
+    calls.delete(&tid);
+    forget_thread(current_process());
     return 0;
 }

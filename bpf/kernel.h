@@ -41,6 +41,14 @@ static __always_inline u32 read_u32(u64 address)
     return value;
 }
 
+static __always_inline u16 read_u16(u64 address)
+{
+    u16 value;
+
+    bpf_probe_read_kernel(&value, sizeof value, (void *)address);
+    return value;
+}
+
 static __always_inline u64 current_mm(void)
 {
     return read_u64(bpf_get_current_task() + OFFSET_task_struct__mm);

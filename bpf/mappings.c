@@ -4,8 +4,6 @@
  * whenever another thread holds the mmap lock. The walk here takes no lock and checks its result.
  */
 
-#define VM_WRITE 2
-#define VM_EXEC 4
 #define ADDRESS_MAX (~0ULL)
 
 #if HAS(OFFSET_mm_struct__mm_mt)

@@ -32,13 +32,17 @@ static __always_inline bool is_last_thread(void)
     return read_u32(signal + OFFSET_signal_struct__live) == 0;
 }
 
-/* Forgets the process with its last thread, so that a reused pid is not traced. */
+/* Forgets the process with its last thread, so that a reused pid is not traced. Threads that exit
+ * together can arrive here in any order, so the process may be forgotten already.
+ */
 static __always_inline void forget_thread(struct process *process)
 {
     u64 ids = bpf_get_current_pid_tgid();
     u32 pid = ids >> 32;
 
     forget_walk(ids);
+    if (!process)
+        return;
     if (is_last_thread()) {
         processes.delete(&pid);
     } else if (process->anchor == (u32)ids) {

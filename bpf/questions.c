@@ -18,8 +18,8 @@ int ask_self(struct bpf_raw_tracepoint_args *context)
 
     if (!settings)
         return 0;
-    settings->pid_level =
-        read_u32(read_u64(task + OFFSET_task_struct__thread_pid) + OFFSET_pid__level);
+    settings->pid_level = namespace_level(task);
+    settings->pid_namespace = read_u64(visible_pid(task) + OFFSET_upid__ns);
     settings->registers_offset = registers;
     *(volatile u64 *)&settings->registers_offset -= read_u64(task + OFFSET_task_struct__stack);
     return 1;

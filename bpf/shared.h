@@ -9,12 +9,14 @@
 #define RING_BYTES 16777216
 #define MAX_PATH 512
 #define MAX_NAME 256
+#define TASK_NAME 16
 
 /* The one element of a map that Python maps into its memory. */
 struct control {
     u64 recording;
     /* How deep memtrace's own PID namespace lies. All reported pids are those seen from it. */
     u64 pid_level;
+    u64 pid_namespace;
     /* Where a task's saved user registers lie, from the base of its kernel stack. */
     u64 registers_offset;
     u64 deferred_walks;
@@ -24,6 +26,10 @@ struct control {
     u64 dropped_stacks;
     u64 min_size;
     u64 max_size;
+    u64 follow;
+    u64 stream;
+    u64 stream_stacks;
+    u64 only_failed;
 };
 
 enum event_type {
@@ -34,6 +40,9 @@ enum event_type {
     EVENT_STACK_PAGE,
     EVENT_EXEC,
     EVENT_THREAD_EXIT,
+    EVENT_CALL,
+    EVENT_CRASH,
+    EVENT_SAMPLE,
 };
 
 struct event {
@@ -43,12 +52,34 @@ struct event {
     u32 padding;
 };
 
+/* Where a process stands in the tree under a target. */
+struct lineage {
+    /* The pids of that target and of its own parent. */
+    u32 root;
+    u32 parent;
+    /* 0 for a target, 1 for its children, and so on. */
+    u32 generation;
+    /* Which of the target's children it is, or from generation 2 on, which of its descendants. */
+    u32 ordinal;
+    u32 has_execed;
+    /* These three are 0 if the fork was not seen. */
+    u32 parent_threads;
+    u64 fork_time;
+    u64 fork_stack;
+};
+
+struct family {
+    u32 children;
+    u32 descendants;
+};
+
 /* An image is one address space: a process gets a new one at fork and at exec. */
 struct process {
     u64 image;
     u32 pid;
     /* The thread whose exit Python must hear of, because probes are bound to it. */
     u32 anchor;
+    struct lineage lineage;
 };
 
 struct exec_event {
@@ -187,7 +218,6 @@ struct stack_event {
 
 /* One thread's unwinder. A uprobe program can be preempted, so this cannot be per CPU. */
 struct walk {
-    u64 busy;
     u64 purpose;
     u64 notes[4];
     u64 mm;
@@ -285,4 +315,181 @@ struct heap_usage {
     u64 walks;
     u64 timed_walks;
     u64 walk_ns;
+};
+
+/* ---- System calls ---- */
+
+#define MAX_CALL_NUMBER 1024
+#define HISTORY 64
+#define CALL_DATA 832
+#define MAX_STRING 512
+#define MAX_STRINGS 12
+#define MAX_LISTED_STRING 64
+#define NO_ARGUMENT 255
+
+/* What to save of an argument, beside its value. */
+enum fetch_kind {
+    FETCH_NOTHING,
+    FETCH_DESCRIPTOR,
+    FETCH_STRING,
+    FETCH_STRINGS,
+    FETCH_IN,
+    FETCH_IN_OUT,
+    FETCH_OUT,
+    FETCH_OUT_BY_RESULT,
+    FETCH_OUT_BY_POINTER,
+    FETCH_DESCRIPTOR_PAIR,
+};
+
+/* At most `size` bytes. With a `count_argument`, that many times `unit` bytes. */
+struct fetch {
+    u8 kind;
+    u8 count_argument;
+    u8 unit;
+    u8 padding;
+    u32 size;
+};
+
+struct plan {
+    struct fetch arguments[6];
+    u32 returns_descriptor;
+    u32 is_skipped;
+};
+
+/* A call's data is a series of items, each this header and `length` bytes. */
+struct item {
+    u8 slot;
+    u8 kind;
+    u16 length;
+};
+
+/* Slots 0 to 5 are the arguments. */
+#define SLOT_RESULT 6
+#define SLOT_PAIR 7
+
+enum item_kind {
+    ITEM_BEFORE,
+    ITEM_AFTER,
+    ITEM_DESCRIPTOR,
+    ITEM_PATH,
+    ITEM_SOCKET_NAME,
+};
+
+struct descriptor {
+    u64 inode;
+    u16 mode;
+    u16 family;
+    u16 type;
+    u16 protocol;
+    u16 local_port;
+    u8 remote_port[2];
+    u8 local[16];
+    u8 remote[16];
+    u32 padding;
+};
+
+enum call_state {
+    CALL_NONE,
+    CALL_RUNNING,
+    CALL_RETURNED,
+    /* Not calls, but told among them. `number` is the signal or the wait status. */
+    CALL_SIGNAL,
+    CALL_EXIT,
+};
+
+struct call {
+    struct event event;
+    u64 start;
+    u64 duration;
+    u64 stack;
+    /* How many calls the thread had made before. */
+    u64 sequence;
+    /* This call after the one before it, as a key of the map `healthy`. */
+    u64 step;
+    u32 number;
+    u16 state;
+    u16 is_32_bit;
+    u64 arguments[6];
+    s64 result;
+    u64 length;
+    u8 data[CALL_DATA];
+};
+
+struct call_kind {
+    u32 number;
+    u16 is_32_bit;
+    u16 error;
+};
+
+struct call_totals {
+    u64 count;
+    u64 nanoseconds;
+};
+
+/* A close that failed. `first` is the stack of the close before it, or 0 if none was seen. */
+struct bad_close {
+    u64 first;
+    u64 second;
+    u32 root;
+    s32 descriptor;
+};
+
+/* ---- Crashes and spins ---- */
+
+#define MAX_MESSAGE 512
+#define NOT_MAPPED 0x80000000
+#define VM_READ 1
+#define VM_WRITE 2
+#define VM_EXEC 4
+
+struct task_name {
+    char text[TASK_NAME];
+};
+
+struct sender {
+    u32 signal;
+    u32 pid;
+    u32 uid;
+    struct task_name name;
+};
+
+/* The delivery of one of the signals that mean a crash. */
+struct fault {
+    u32 signal;
+    s32 code;
+    u64 address;
+    u64 pc;
+    u64 sp;
+    u64 time;
+    u64 stack;
+    /* The processor's error code for a page fault. */
+    u32 error_code;
+    u32 tid;
+    /* The VM_ flags at `address` and at `sp`, or NOT_MAPPED. */
+    u32 address_flags;
+    u32 sp_flags;
+    /* How many times in a row it has been the very same. */
+    u64 repeats;
+    struct sender sender;
+    u32 padding;
+};
+
+struct crash_event {
+    struct event event;
+    struct lineage lineage;
+    struct task_name name;
+    u64 phase;
+    struct fault fatal;
+    /* The last one that a handler took. */
+    struct fault handled;
+    char message[MAX_MESSAGE];
+};
+
+struct sample_event {
+    struct event event;
+    u64 time;
+    u64 stack;
+    u64 calls;
+    u64 blocked;
+    struct fault handled;
 };

@@ -315,7 +315,6 @@ static __always_inline void end_walk(void *context, struct walk *walk, u32 end)
 {
     walk->stack.end = end;
     walk->stack.id = mix(walk->stack.id, end);
-    walk->busy = false;
     go_to_stage(context, STAGE_WALKED);
 }
 
@@ -358,7 +357,6 @@ static __always_inline struct walk *start_walk(struct pt_regs *registers, bool e
         if (!walk)
             return NULL;
     }
-    walk->busy = true;
     walk->mm = current_mm();
 
     u64 version = mappings_version(walk->mm);
@@ -393,6 +391,22 @@ static __always_inline bool send_frames(struct walk *walk, u32 type, u64 urgency
 static __always_inline bool publish_stack(struct walk *walk)
 {
     return walk->stack.end == END_DEFERRED || send_frames(walk, EVENT_STACK, SOON);
+}
+
+/* Walks the user stack of a thread that is in the kernel. Returns only if it cannot. */
+static __always_inline void walk_current_thread(void *context, u64 purpose, u64 note)
+{
+    struct pt_regs registers;
+
+    bpf_probe_read_kernel(&registers, sizeof registers, task_registers(typed_current_task()));
+
+    struct walk *walk = start_walk(&registers, true);
+    if (walk) {
+        walk->purpose = purpose;
+        walk->notes[0] = note;
+        run_walk(context);
+    }
+    COUNT_DROP(dropped_stacks);
 }
 
 static __always_inline void forget_walk(u32 tid)

@@ -1,4 +1,4 @@
-/* What the programs know about x86-64: registers, signal frames and the address space's id. */
+/* What the programs know about x86-64: registers, signal frames, system calls and the address space's id. */
 
 /* Offsets in the ucontext_t at the stack pointer of a signal's return trampoline. */
 #define SIGNAL_FRAME_DI 104
@@ -7,6 +7,8 @@
 #define SIGNAL_FRAME_SP 160
 #define SIGNAL_FRAME_PC 168
 
+#define PC_OFFSET offsetof(struct pt_regs, ip)
+#define SP_OFFSET offsetof(struct pt_regs, sp)
 #define STACK_POINTER(registers) ((registers)->sp)
 #define RETURN_VALUE(registers) ((registers)->ax)
 
@@ -29,4 +31,42 @@ static __always_inline void set_cursor(struct cursor *cursor, struct pt_regs *re
     cursor->bp = (struct saved_register){registers->bp, REGISTER_KNOWN};
     cursor->bx = (struct saved_register){registers->bx, REGISTER_KNOWN};
     cursor->exact = exact;
+}
+
+#define CALL_CLOSE 3
+#define CALL_EXECVE 59
+#define TS_COMPAT 2
+
+/* Returns the number of the system call that these saved registers made. */
+static __always_inline u64 read_call_arguments(u64 saved, u64 *arguments)
+{
+    struct pt_regs registers;
+
+    bpf_probe_read_kernel(&registers, sizeof registers, (void *)saved);
+    arguments[0] = registers.di;
+    arguments[1] = registers.si;
+    arguments[2] = registers.dx;
+    arguments[3] = registers.r10;
+    arguments[4] = registers.r8;
+    arguments[5] = registers.r9;
+    return registers.orig_ax;
+}
+
+/* Such a call has other numbers and other registers. */
+static __always_inline bool in_32_bit_call(u64 task)
+{
+    return read_u32(task + OFFSET_task_struct__thread_info + OFFSET_thread_info__status) & TS_COMPAT;
+}
+
+static __always_inline u32 page_fault_error_code(u64 task)
+{
+    return read_u32(task + OFFSET_task_struct__thread + OFFSET_thread_struct__error_code);
+}
+
+/* Whether these saved registers are those of clone, fork, vfork, execve, execveat or clone3. */
+static __always_inline bool is_start_of_task(u64 saved)
+{
+    u64 number = read_u64(saved + offsetof(struct pt_regs, orig_ax));
+
+    return (number >= 56 && number <= CALL_EXECVE) || number == 322 || number == 435;
 }

@@ -16,6 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 PROGRAMS = ROOT / "tests/programs"
 MEMTRACE = [sys.executable, "-m", "tracer"]
+PRIVATE_NETWORK = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 # Programs that drop their privileges must still be able to read their own files.
 BUILDS = Path(tempfile.mkdtemp(prefix="memtrace-tests-"))
 BUILDS.chmod(0o755)
@@ -137,6 +138,17 @@ class Tracer(Running):
 
     def report(self):
         return json.loads(self.stop())
+
+
+@contextlib.contextmanager
+def redis(folder):
+    """Yields a server and its socket. The server's own package would start a service."""
+    server, socket = folder / "redis-server", folder / "redis.socket"
+    shutil.copy(shutil.which("redis-check-rdb"), server)
+    command = [server, "--port", 0, "--unixsocket", socket, "--save", "", "--dir", folder]
+    with Running(command, stdout=subprocess.DEVNULL) as running:
+        wait_until(lambda: output_of("redis-cli", "-s", socket, "ping").stdout == "PONG\n")
+        yield running, socket
 
 
 def trace_heap(*command, options=(), **target_options):

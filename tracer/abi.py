@@ -45,6 +45,7 @@ def decode(kind: Any, record: bytes) -> Any:
 
 def path_of(path: Any) -> str:
     """Spells out a struct path_names."""
-    names = bytes(path.names)[: path.length].split(b"\0")[:-1]
-    start = b"/" if path.complete else b".../"
+    names = [name for name in bytes(path.names)[: path.length].split(b"\0")[:-1] if name]
+    is_whole = path.complete and sum(len(name) + 1 for name in names) == path.length
+    start = b"/" if is_whole else b".../"
     return (start + b"/".join(reversed(names))).decode(errors="surrogateescape")

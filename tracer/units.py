@@ -37,6 +37,8 @@ def format_size(size: float) -> str:
 
 
 def format_duration(seconds: float) -> str:
+    if seconds < 0.00001:
+        return f"{seconds * 1e6:.1f} us"
     if seconds < 0.0001:
         return f"{seconds * 1e6:.0f} us"
     if seconds < 0.01:

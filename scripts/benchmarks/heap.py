@@ -1,12 +1,19 @@
 """what exact tracing costs the target"""
 
-import contextlib
 import os
 import subprocess
 
 from harness import Running, Target, Tracer, build
 
-from benchmarks.measure import heading, heaptrack_environment, memleak, row, self_timed, timed
+from benchmarks.measure import (
+    heading,
+    heaptrack_environment,
+    memleak,
+    row,
+    self_timed,
+    timed,
+    untraced,
+)
 
 SQL = """
 create table t(id integer primary key, name text, score real);
@@ -23,10 +30,6 @@ PYTHON = (
 
 def memtrace(pid, *options):
     return Tracer("leaks", "--max-overhead", "off", "-p", pid, *options)
-
-
-def untraced(_pid):
-    return contextlib.nullcontext()
 
 
 def pair_time(command, attach=untraced, **options):

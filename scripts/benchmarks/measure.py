@@ -12,7 +12,7 @@ from pathlib import Path
 
 from harness import ROOT, Running
 
-from tracer.target.process import Stat, read_status
+from tracer.target.process import read_status
 
 ROUNDS = 3
 
@@ -30,6 +30,10 @@ def heading(*cells):
     row(*["---"] * len(cells))
 
 
+def untraced(_pid):
+    return contextlib.nullcontext()
+
+
 def timed(action):
     start = time.perf_counter()
     action()
@@ -45,16 +49,14 @@ def self_timed(target):
     return statistics.median(times)
 
 
-def cpu_seconds(pid):
-    return Stat.read(Path(f"/proc/{pid}")).cpu_seconds
-
-
 def megabytes_used(pid):
     """Resident memory, and that of the BPF maps which the process holds."""
     resident = int(read_status(Path(f"/proc/{pid}"))["VmRSS"].split()[0]) * 1024
     infos = (each.read_text() for each in Path(f"/proc/{pid}/fdinfo").iterdir())
-    maps = sum(int(re.search(r"memlock:\s*(\d+)", info)[1]) for info in infos if "map_type" in info)
-    return (resident + maps) / 1e6
+    maps = {
+        m[2]: int(m[1]) for i in infos if (m := re.search(r"memlock:\s*(\d+)\s+map_id:(.*)", i))
+    }
+    return (resident + sum(maps.values())) / 1e6
 
 
 @contextlib.contextmanager

@@ -1,5 +1,14 @@
 """The kinds of capture, one for each investigation."""
 
+from tracer.capture.calls import CallsCapture
+from tracer.capture.children import ForksCapture, SpinsCapture
 from tracer.capture.heap import HeapCapture
 
-Capture = HeapCapture
+Capture = HeapCapture | ForksCapture | SpinsCapture | CallsCapture
+
+COMMANDS: dict[type, str] = {
+    HeapCapture: "leaks",
+    ForksCapture: "forkcrash",
+    SpinsCapture: "spin",
+    CallsCapture: "syscalls",
+}

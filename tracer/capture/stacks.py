@@ -4,6 +4,8 @@ import enum
 from dataclasses import dataclass
 
 SIGNAL_FRAME = "<signal handler called>"
+# The module of an address that holds no code.
+NOT_CODE = "[not code]"
 
 
 @dataclass(frozen=True, slots=True)

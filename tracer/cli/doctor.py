@@ -60,7 +60,7 @@ def _try_probes() -> Iterator[tuple[str, str]]:
             ) from None
         yield (
             "ok",
-            f"a probe fires, and costs {costs.emulated:,.0f} ns ({costs.stepped:,.0f} ns if stepped)",
+            f"a probe fires, and costs {costs.emulated:,.0f} to {costs.stepped:,.0f} ns",
         )
         if return_probes_pass_seccomp(programs):
             yield "ok", "return probes are safe under seccomp"

@@ -81,4 +81,4 @@ def leaks(
         show_allocs,
         max_overhead,
     )
-    run_trace(options, lambda: HeapInvestigation(heap), View(top, sort), interval)
+    run_trace(options, lambda: HeapInvestigation(heap), View(top, sort), interval=interval)

@@ -1,5 +1,6 @@
 """The `memtrace` command, and the one place that turns failures into messages."""
 
+import gc
 import os
 import sys
 
@@ -7,7 +8,10 @@ import click
 
 import tracer
 from tracer.cli.doctor import doctor
+from tracer.cli.forkcrash import forkcrash
 from tracer.cli.leaks import leaks
+from tracer.cli.spin import spin
+from tracer.cli.syscalls import syscalls
 from tracer.cli.terminal import terminal
 from tracer.errors import MemtraceError
 
@@ -18,13 +22,15 @@ def memtrace() -> None:
     """Investigate a live Linux process, with no restart, rebuild or kernel headers."""
 
 
-for command in (leaks, doctor):
+for command in (leaks, forkcrash, spin, syscalls, doctor):
     memtrace.add_command(command)
 
 
 def main() -> None:
     # numpy's BLAS would start a thread for each CPU, and memtrace never calls it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # A capture is millions of objects with no cycles, which the collector would scan many times.
+    gc.set_threshold(200_000)
     try:
         memtrace(prog_name="memtrace")
     except MemtraceError as error:

@@ -50,6 +50,10 @@ class TraceOptions:
     duration: float | None
     as_json: bool
 
+    @property
+    def has_target(self) -> bool:
+        return bool(self.pids or self.names or self.command)
+
 
 class TraceCommand(click.Command):
     """Takes the command to launch only from after `--`, so that a stray word is never run."""
@@ -102,7 +106,7 @@ def trace_command(*, needs_target: bool = True) -> Callable[[Callable[..., None]
             context = click.get_current_context()
             shared = {name: values.pop(name) for name in ("names", "wait", "duration", "as_json")}
             options = TraceOptions(sum(pids, ()), command=context.meta["command"], **shared)
-            if needs_target and not (options.pids or options.names or options.command):
+            if needs_target and not options.has_target:
                 context.fail("Say what to trace: -p PID, -n NAME or -- COMMAND.")
             if options.wait and not options.names:
                 context.fail("--wait waits for a name: give one with -n.")

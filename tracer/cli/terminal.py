@@ -19,8 +19,12 @@ class Terminal:
         self.is_unread = False
 
     def say(self, text: str) -> None:
+        self.say_lines(f"{printable(text)}\n")
+
+    def say_lines(self, rendered: str) -> None:
+        """For text that a renderer has made safe."""
         self.show_status("")
-        self._to_stderr(f"{printable(text)}\n")
+        self._to_stderr(rendered)
 
     def fail(self, cause: str, remedy: str) -> None:
         for line in (*paragraph(f"memtrace: {cause}"), *paragraph(remedy)):
@@ -52,7 +56,9 @@ class Terminal:
     def _to_stderr(self, text: str) -> None:
         # After SIGHUP the terminal is gone, and the report must still be finished.
         with contextlib.suppress(OSError):
-            os.write(2, text.encode())
+            data = text.encode()
+            while data:
+                data = data[os.write(2, data) :]
 
 
 terminal = Terminal()

@@ -29,7 +29,7 @@ def holders_of(
         zip(names.keys.tolist(), names.origins[["stack", "function"]].tolist(), strict=True)
     )
     origins = [described.get(key, (0, None)) for key in keys.tolist()]
-    stacks = names.stacks.named(stack for stack, _ in origins)
+    stacks = names.stacks.named([names.stacks.raw(stack) for stack, _ in origins])
 
     # Walks that were finished later have ids of their own, and can turn out to be one stack.
     numbers: dict[tuple[int, int | None], int] = {}

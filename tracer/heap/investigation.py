@@ -61,6 +61,7 @@ class HeapInvestigation(Investigation):
         self._functions = FunctionNumbers()
         self._heaps: dict[int, _Heap] = {}
         self._notes: list[str] = []
+        self._stopped_at = 0
         self._usage_time = self._allocation_rate = 0.0
         self.ready_fds = [kernel.ready_fd]
         kernel.control.min_size = options.min_size or 0
@@ -105,11 +106,13 @@ class HeapInvestigation(Investigation):
         outstanding = format_size(self._total("bytes"))
         return f"{self._allocation_rate:,.0f} allocations/s  {outstanding} outstanding"
 
-    def capture(self, run: Run, *, final: bool) -> HeapCapture:
-        now = time.monotonic_ns()
-        if final:
-            self._kernel.control.recording = False
-            self._detach()
+    def stop(self) -> None:
+        self._kernel.control.recording = False
+        self._stopped_at = time.monotonic_ns()
+        self._detach()
+
+    def capture(self, run: Run) -> HeapCapture:
+        now = self._stopped_at or time.monotonic_ns()
         blocks = self._tables.blocks()
         names = OriginNames(*self._tables.origins(), self._stacks, self._functions.names)
         self._read_usage()

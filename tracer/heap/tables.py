@@ -27,6 +27,8 @@ class Blocks:
         return len(self.address)
 
     def where(self, chosen: Records) -> "Blocks":
+        if chosen.all():
+            return self
         return Blocks(*(column[chosen] for column in vars(self).values()))
 
 

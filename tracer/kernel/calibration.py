@@ -15,8 +15,9 @@ from tracer.cache import cached
 from tracer.errors import MemtraceError
 from tracer.kernel.programs import Programs
 from tracer.kernel.uprobes import Uprobe, attach_uprobes, detach_uprobes
+from tracer.target.call_numbers import SYSTEM_CALLS
 from tracer.target.libc import libc, system_call
-from tracer.target.x86_64 import EMULATED_FUNCTION, STEPPED_FUNCTION, SYSTEM_CALLS
+from tracer.target.x86_64 import EMULATED_FUNCTION, STEPPED_FUNCTION
 
 _CALLS, _ROUNDS = 200, 5
 # One function for each experiment, so that all probes attach and detach together.

@@ -7,6 +7,7 @@ import os
 import select
 import struct
 import threading
+import time
 from collections.abc import Iterator
 
 from tracer.kernel.maps import Map
@@ -14,6 +15,7 @@ from tracer.kernel.maps import Map
 _BUSY, _DISCARDED = 1 << 31, 1 << 30
 _HEADER_BYTES = 8
 _POLL_MS = 20
+_CHUNK_BYTES = 2**18
 # Past this, events stay in the kernel's ring, which counts those that do not fit.
 _MAX_BACKLOG_BYTES = 128 * 2**20
 _length_at = struct.Struct("I").unpack_from
@@ -42,12 +44,15 @@ class Ring:
         self._thread.join()
         os.close(self.ready_fd)
 
-    def take(self) -> Iterator[bytes]:
+    def take(self, deadline: float) -> Iterator[bytes]:
         """The events so far, oldest first."""
         with contextlib.suppress(BlockingIOError):
             os.eventfd_read(self.ready_fd)
         self._copy_out()
         for _ in range(len(self._backlog)):
+            if time.monotonic() > deadline:
+                os.eventfd_write(self.ready_fd, 1)
+                return
             with self._lock:
                 chunk = self._backlog.popleft()
                 self._backlog_bytes -= len(chunk)
@@ -70,20 +75,22 @@ class Ring:
                     os.eventfd_write(self.ready_fd, 1)
 
     def _copy_out(self) -> bool:
-        capacity = self._map.capacity
+        """Returns whether there was anything to copy."""
         with self._lock:
-            if self._backlog_bytes > _MAX_BACKLOG_BYTES:
-                return False
-            start = end = self._read_position[0]
-            written, words = self._write_position[0], self._words
-            while end < written and not (header := words[end % capacity >> 2]) & _BUSY:
-                end += (_HEADER_BYTES + (header & ~_DISCARDED) + 7) & ~7
-            if start == end:
-                return False
-            first = mmap.PAGESIZE + start % capacity
-            chunk = self._shared[first : first + end - start]
-            chunk += self._shared[mmap.PAGESIZE : mmap.PAGESIZE + end - start - len(chunk)]
-            self._read_position[0] = end
-            self._backlog.append(chunk)
-            self._backlog_bytes += len(chunk)
-            return True
+            first, written = self._read_position[0], self._write_position[0]
+            while self._backlog_bytes < _MAX_BACKLOG_BYTES and (chunk := self._next_chunk(written)):
+                self._read_position[0] += len(chunk)
+                self._backlog.append(chunk)
+                self._backlog_bytes += len(chunk)
+            return self._read_position[0] != first
+
+    def _next_chunk(self, written: int) -> bytes:
+        """Whole records, up to the first that is still being written."""
+        capacity, words = self._map.capacity, self._words
+        start = end = self._read_position[0]
+        limit = min(written, start + _CHUNK_BYTES)
+        while end < limit and not (header := words[end % capacity >> 2]) & _BUSY:
+            end += (_HEADER_BYTES + (header & ~_DISCARDED) + 7) & ~7
+        first = mmap.PAGESIZE + start % capacity
+        chunk = self._shared[first : first + end - start]
+        return chunk + self._shared[mmap.PAGESIZE : mmap.PAGESIZE + end - start - len(chunk)]

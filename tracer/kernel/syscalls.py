@@ -2,13 +2,15 @@
 
 import ctypes
 import enum
+import os
 import struct
 
+from tracer.target.call_numbers import SYSTEM_CALLS
 from tracer.target.libc import system_call
-from tracer.target.x86_64 import SYSTEM_CALLS
 
 _PERF_FLAG_FD_CLOEXEC = 8
 _PERF_ATTRIBUTE_BYTES = 112
+_ATTACH_PERF_EVENT = 41
 
 
 class Command(enum.IntEnum):
@@ -45,3 +47,12 @@ def perf_event_open(
     return system_call(
         SYSTEM_CALLS["perf_event_open"], ctypes.addressof(event), tid, -1, -1, _PERF_FLAG_FD_CLOEXEC
     )
+
+
+def link_perf_event(program: int, event: int, cookie: int = 0) -> int:
+    """Runs the program at each event. The link takes the event over from the caller."""
+    try:
+        request = attributes("III4xQ", program, event, _ATTACH_PERF_EVENT, cookie)
+        return bpf(Command.LINK_CREATE, request)
+    finally:
+        os.close(event)

@@ -1,8 +1,10 @@
 """An investigation's loaded programs, with the events they send and the questions they answer."""
 
 import ctypes
+import math
 import mmap
 import os
+import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -37,9 +39,9 @@ class Kernel:
     def on(self, event_type: int, handler: Callable[[bytes], None]) -> None:
         self._handlers[event_type] = handler
 
-    def dispatch(self) -> None:
-        """Hands the events so far to their handlers."""
-        for record in self._ring.take():
+    def dispatch(self, seconds: float = math.inf) -> None:
+        """Hands the events so far to their handlers, or as many as there is time for."""
+        for record in self._ring.take(time.monotonic() + seconds):
             if handler := self._handlers.get(record[0]):
                 handler(record)
 
@@ -68,7 +70,12 @@ class Kernel:
         self.programs.run("ask_path", dentry, mount)
         return path_of(self.maps["answers"].get(_FIRST, struct.answer).path)
 
-    def add_process(self, process: Process, **fields: int) -> Any:
+    def traced(self, process: Process) -> Any:
+        """Its struct process, or None if the programs do not trace it."""
+        key = ctypes.c_uint32(self.describe(process.live_folder()).global_pid)
+        return self.maps["processes"].get(key, struct.process)
+
+    def add_process(self, process: Process, **fields: Any) -> Any:
         """Has the programs trace it. Returns the struct answer about one of its live threads."""
         task = self.describe(process.live_folder())
         entry = struct.process(image=task.image, pid=process.pid, anchor=task.global_tid, **fields)

@@ -13,9 +13,8 @@ from dataclasses import dataclass
 
 from tracer.kernel.programs import MULTI_UPROBE, PERF_UPROBE, Programs
 from tracer.kernel.requirements import UPROBE_SOURCE
-from tracer.kernel.syscalls import Command, attributes, bpf, perf_event_open
+from tracer.kernel.syscalls import Command, attributes, bpf, link_perf_event, perf_event_open
 
-_ATTACH_PERF_EVENT = 41
 _MAX_CLOSING_THREADS = 32
 
 
@@ -49,11 +48,7 @@ def attach_uprobes(
         for probe in probes:
             place = {"path": ctypes.addressof(path), "offset": probe.offset}
             event = perf_event_open(tid, source, on_return, **place)
-            try:
-                request = attributes("III4xQ", program, event, _ATTACH_PERF_EVENT, probe.cookie)
-                links.append(bpf(Command.LINK_CREATE, request))
-            finally:
-                os.close(event)
+            links.append(link_perf_event(program, event, probe.cookie))
     except OSError:
         detach_uprobes(links)
         raise

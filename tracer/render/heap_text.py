@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tracer.capture.callers import caller_index
 from tracer.capture.heap import HeapActivity, HeapCapture, Holder
 from tracer.render.stack_text import describe_frame, frame_name, stack_lines
-from tracer.render.text import document, facts, join_words, paragraph, run_facts
+from tracer.render.text import document, facts, join_words, paragraph, run_facts, subject_of
 from tracer.render.view import View, ranked
 from tracer.units import counted, format_duration, format_size
 
@@ -34,13 +34,8 @@ def _amount(holders: Sequence[Holder]) -> str:
     return f"{format_size(size)} in {counted(count, 'block')}"
 
 
-def _subject(capture: HeapCapture) -> str:
-    processes = capture.run.processes
-    return str(processes[0]) if len(processes) == 1 else f"the {len(processes)} processes"
-
-
 def _headline(capture: HeapCapture) -> str:
-    subject, span = _subject(capture), format_duration(capture.run.duration)
+    subject, span = subject_of(capture.run), format_duration(capture.run.duration)
     if not any(each.allocations for each in capture.activity):
         return f"Saw no allocation by {subject} in {span}, so this says nothing about leaks."
     if not capture.holders:

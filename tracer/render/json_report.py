@@ -5,13 +5,18 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict
 from typing import Any
 
-from tracer.capture.findings import Capture
-from tracer.capture.heap import Holder
-from tracer.capture.run import Run
+from tracer.capture.blame import implicated_module
+from tracer.capture.calls import Call, CallsCapture, DoubleClose
+from tracer.capture.children import Birth, Crash, Fault, ForksCapture, Spin, SpinsCapture
+from tracer.capture.findings import COMMANDS, Capture
+from tracer.capture.heap import HeapCapture, Holder
 from tracer.capture.stacks import Frame, Stack
 from tracer.render.view import View, ranked
 
 VERSION = 1
+
+# Plain values, and the stacks that go beside them as lists of frames.
+_Entry = tuple[dict[str, Any], dict[str, Stack | None]]
 
 
 class _FrameTexts(dict[int, str]):
@@ -27,35 +32,52 @@ class _FrameTexts(dict[int, str]):
 
 def json_report(capture: Capture, view: View) -> Iterator[str]:
     """Yields the document in pieces: with many stacks it is far larger than the capture."""
-    head = _run(capture.run, "leaks") | {"activity": [asdict(each) for each in capture.activity]}
-    return _document(head, "stacks", map(_holder, ranked(capture.holders, view)))
+    head = {"version": VERSION, "command": COMMANDS[type(capture)]} | asdict(capture.run)
+    lists: dict[str, Iterable[_Entry]]
+    match capture:
+        case HeapCapture():
+            head["activity"] = [asdict(each) for each in capture.activity]
+            lists = {"stacks": map(_holder, ranked(capture.holders, view))}
+        case ForksCapture():
+            head["families"] = [asdict(each) for each in capture.families]
+            lists = {"crashes": map(_crash, capture.crashes), "spins": map(_spin, capture.spins)}
+        case SpinsCapture():
+            lists = {"spins": map(_spin, capture.spins)}
+        case CallsCapture():
+            head["summary"] = [asdict(each) for each in capture.totals]
+            head["calls_not_kept"] = capture.calls_not_kept
+            lists = {
+                "double_closes": map(_double_close, capture.double_closes),
+                "waiting": map(_call, capture.waiting),
+                "calls": map(_call, capture.calls),
+            }
+    return _document(head, lists)
 
 
-def _document(
-    head: dict[str, Any], name: str, findings: Iterable[tuple[dict[str, Any], dict[str, Stack]]]
-) -> Iterator[str]:
+def _document(head: dict[str, Any], lists: dict[str, Iterable[_Entry]]) -> Iterator[str]:
     texts = _FrameTexts()
-    yield f'{json.dumps(head)[:-1]},\n "{name}": ['
-    for index, (fields, stacks) in enumerate(findings):
-        frames = "".join(f', "{key}": {texts.of(stack.frames)}' for key, stack in stacks.items())
-        yield f"{',' if index else ''}\n  {json.dumps(fields)[:-1]}{frames}}}"
-    yield "]}\n"
-
-
-def _run(run: Run, command: str) -> dict[str, Any]:
-    return {"version": VERSION, "command": command} | asdict(run)
+    yield json.dumps(head)[:-1]
+    for name, entries in lists.items():
+        yield f',\n "{name}": ['
+        for index, (fields, stacks) in enumerate(entries):
+            frames = "".join(
+                f', "{key}": {texts.of(stack.frames if stack else ())}'
+                for key, stack in stacks.items()
+            )
+            yield f"{',' if index else ''}\n  {json.dumps(fields)[:-1]}{frames}}}"
+        yield "]"
+    yield "}\n"
 
 
 def _frame_text(frame: Frame) -> str:
-    keys = ("function", "module", "offset", "file", "line", "inlined")
-    return json.dumps({key: getattr(frame, key) for key in keys})
+    return json.dumps(_pick(frame, "function", "module", "offset", "file", "line", "inlined"))
 
 
 def _completeness(stack: Stack) -> dict[str, Any]:
     return {"complete": stack.cut is None, "cut": stack.cut and stack.cut.value}
 
 
-def _holder(holder: Holder) -> tuple[dict[str, Any], dict[str, Stack]]:
+def _holder(holder: Holder) -> _Entry:
     fields = {
         "pid": holder.pid,
         "source": holder.source,
@@ -69,3 +91,63 @@ def _holder(holder: Holder) -> tuple[dict[str, Any], dict[str, Stack]]:
     if holder.blocks:
         fields["blocks"] = [asdict(block) for block in holder.blocks]
     return fields, {"frames": holder.stack}
+
+
+def _pick(source: object, *names: str) -> dict[str, Any]:
+    return {name: getattr(source, name) for name in names}
+
+
+def _fault(fault: Fault | None) -> dict[str, Any]:
+    return {
+        "signal": fault and fault.signal,
+        "signal_code": fault and fault.code,
+        "fault_address": fault and fault.address,
+        "fault_access": fault and fault.access,
+        "fault_place": fault and fault.place,
+        "sender": fault and fault.sender and asdict(fault.sender),
+    }
+
+
+def _birth(birth: Birth) -> dict[str, Any]:
+    return _pick(
+        birth, "generation", "ordinal", "has_execed", "parent_threads", "seconds_after_fork"
+    )
+
+
+def _crash(crash: Crash) -> _Entry:
+    fields = {
+        **_pick(crash, "kind", "name", "count", "pids", "roots", "phase", "message"),
+        **_fault(crash.fault),
+        **_birth(crash.birth),
+        **_completeness(crash.stack),
+        "implicated": implicated_module(crash.stack),
+        **_pick(crash, "raised_again_as", "connections", "healthy_children", "first_unusual_call"),
+        "syscalls": crash.calls,
+    }
+    return fields, {"frames": crash.stack, "fork_frames": crash.birth.fork_stack}
+
+
+def _spin(spin: Spin) -> _Entry:
+    shared = None if spin.shared_frame is None else spin.stack.frames[spin.shared_frame]
+    fields = {
+        **_pick(spin, "pid", "tid", "name", "kind", "cycle", "per_second", "cpu_share"),
+        **_pick(spin, "blocked_signals", "sigterm", "sigterm_is_pending", "found_at", "ended_at"),
+        "function": shared and shared.function,
+        "waiters": [asdict(each) for each in spin.waiters],
+        **_fault(spin.fault),
+        **_birth(spin.birth),
+        **_completeness(spin.stack),
+    }
+    return fields, {"frames": spin.stack, "fork_frames": spin.birth.fork_stack}
+
+
+def _call(call: Call) -> _Entry:
+    fields = _pick(call, "time", "pid", "tid", "text", "seconds")
+    return (
+        (fields | _completeness(call.stack), {"frames": call.stack}) if call.stack else (fields, {})
+    )
+
+
+def _double_close(close: DoubleClose) -> _Entry:
+    fields = _pick(close, "pid", "descriptors", "count")
+    return fields, {"first_frames": close.first, "second_frames": close.second}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 
-from tracer.capture.stacks import Cut, Frame, Stack
+from tracer.capture.stacks import NOT_CODE, Cut, Frame, Stack
 from tracer.render.text import WIDTH, clip, paragraph, printable
 from tracer.units import counted
 
@@ -25,6 +25,8 @@ _INNERMOST_BRACKETS = (re.compile(r"(?<=\w)<[^<>]*>"), re.compile(r"(?<=[\w\1])\
 
 def frame_name(frame: Frame, width: int = 60) -> str:
     """A function's name, or `module+offset` where no symbol covers the address."""
+    if frame.module == NOT_CODE:
+        return f"{frame.offset:#x} (not code)"
     if frame.function is None:
         return f"{clip(frame.module, width - 12)}+{frame.offset:#x}"
     return _shorten(printable(frame.function), width)

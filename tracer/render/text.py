@@ -60,6 +60,11 @@ def join_words(words: Sequence[str]) -> str:
     return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else "".join(words)
 
 
+def subject_of(run: Run) -> str:
+    processes = run.processes
+    return str(processes[0]) if len(processes) == 1 else f"the {len(processes)} processes"
+
+
 def describe_drops(dropped: Dropped) -> str:
     counts = {"allocation": dropped.allocations, "stack": dropped.stacks, "event": dropped.events}
     return (
@@ -80,3 +85,8 @@ def _escape(character: str) -> str:
     if 0xDC80 <= code <= 0xDCFF:
         return f"\\x{code - 0xDC00:02x}"
     return character.encode("unicode_escape").decode()
+
+
+def wrapped(text: str, indent: str) -> list[str]:
+    """One long line, such as a system call, continued a little further in."""
+    return paragraph(text, indent + "    ", indent)

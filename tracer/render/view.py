@@ -10,6 +10,9 @@ from tracer.capture.heap import Holder
 class View:
     top: int = 10
     sort: str = "size"
+    # For `syscalls`: whether to show the table of calls, and the calls themselves.
+    summary: bool = False
+    calls: bool = False
 
 
 def ranked(holders: Iterable[Holder], view: View) -> list[Holder]:

@@ -10,8 +10,6 @@ from tracer.target.process import Process
 
 
 class Investigation(abc.ABC):
-    # Whether a process that starts later, under a name given with -n, is traced too.
-    picks_up_restarts = False
     # Whether a launched command is held at each exec and at its exit, for `on_exec` and `on_exit`.
     holds_launched_command = False
 
@@ -20,6 +18,10 @@ class Investigation(abc.ABC):
         self.ready_fds: Sequence[int] = ()
         # Set to end the trace early.
         self.is_finished = False
+        # Set when `news` has something to say.
+        self.has_news = False
+        # Whether a process that starts later, under a name given with -n, is traced too.
+        self.picks_up_restarts = False
 
     @abc.abstractmethod
     def add(self, process: Process) -> None:
@@ -28,6 +30,10 @@ class Investigation(abc.ABC):
     def add_launched(self, launch: Launch) -> None:
         """Starts to trace a command that is held just after an exec."""
         self.add(launch.process)
+
+    def is_descendant(self, process: Process) -> bool:
+        """Whether it is traced already, as part of another target's family."""
+        return False
 
     def on_exit(self, launch: Launch) -> None:  # noqa: B027
         """The launched command is about to exit, and still has its memory."""
@@ -48,9 +54,17 @@ class Investigation(abc.ABC):
     def status(self) -> str:
         """A few words for the live status line."""
 
+    def news(self, run: Run) -> Capture:
+        """The findings since the last call, to be printed at once."""
+        raise NotImplementedError
+
     @abc.abstractmethod
-    def capture(self, run: Run, *, final: bool) -> Capture:
-        """The findings so far. Recording ends with the final call."""
+    def stop(self) -> None:
+        """Ends the recording, before the last `capture`."""
+
+    @abc.abstractmethod
+    def capture(self, run: Run) -> Capture:
+        """The findings so far."""
 
     def close(self) -> None:  # noqa: B027
         """Releases what it holds in the kernel."""

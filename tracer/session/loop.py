@@ -44,7 +44,10 @@ class Trace:
         self._display = display
         self._interrupted = False
 
-    def run(self, duration: float | None, periodic: list[Periodic]) -> Capture:
+    def run(
+        self, duration: float | None, periodic: list[Periodic], on_news: Callable[[Capture], None]
+    ) -> Capture:
+        self._on_news = on_news
         self._targets.hand_to(self._investigation)
         with self._signals() as signal_fd:
             subject = self._investigation.start()
@@ -54,7 +57,10 @@ class Trace:
                 launch.release(keep_watching=self._investigation.holds_launched_command)
             self._loop(signal_fd, duration or float("inf"), periodic)
             self._display.show_status("")
-            return self._capture(final=True)
+            run = self._run()
+            self._investigation.stop()
+            self._pass_on_news()
+            return self._investigation.capture(run)
 
     def _loop(self, signal_fd: int, duration: float, periodic: list[Periodic]) -> None:
         investigation, targets = self._investigation, self._targets
@@ -67,6 +73,7 @@ class Trace:
             if targets.launch:
                 targets.launch.poll(self._on_exec, self._on_exit)
             investigation.poll(self._elapsed())
+            self._pass_on_news()
             if self._interrupted or investigation.is_finished or self._elapsed() >= duration:
                 return
             if not (running or awaits_names or investigation.has_descendants()):
@@ -77,7 +84,7 @@ class Trace:
                 next_rescan = self._elapsed() + _RESCAN_SECONDS
             for each in periodic:
                 if self._elapsed() >= each.due:
-                    each.action(self._capture(final=False))
+                    each.action(investigation.capture(self._run()))
                     each.due = (self._elapsed() // each.seconds + 1) * each.seconds
             if self._elapsed() >= next_status:
                 clock = time.strftime("%H:%M:%S", time.gmtime(self._elapsed()))
@@ -106,11 +113,15 @@ class Trace:
     def _elapsed(self) -> float:
         return time.monotonic() - self._clock
 
-    def _capture(self, *, final: bool) -> Capture:
+    def _pass_on_news(self) -> None:
+        if self._investigation.has_news:
+            self._investigation.has_news = False
+            self._on_news(self._investigation.news(self._run()))
+
+    def _run(self) -> Run:
         host = Host(platform.node(), platform.release(), tracer.__version__)
         processes, notes = self._targets.describe(), tuple(self._targets.notes)
-        run = Run(self._started, self._elapsed(), host, processes, notes=notes)
-        return self._investigation.capture(run, final=final)
+        return Run(self._started, self._elapsed(), host, processes, notes=notes)
 
     def _announce(self, subject: str, duration: float | None) -> None:
         names = [str(process) for process in self._targets.describe()]

@@ -22,6 +22,8 @@ class Selection:
     names: tuple[str, ...] = ()
     command: tuple[str, ...] = ()
     wait: bool = False
+    # What memtrace itself picked, where the user named nothing.
+    found: tuple[Process, ...] = ()
     # Standard output is reserved for memtrace's own JSON.
     command_output_to_stderr: bool = False
 
@@ -46,6 +48,7 @@ class Targets:
             self._add(investigation, process)
         if self.launch:
             self._add(investigation, self.launch.process)
+        self._add_named(investigation, list(self.selection.found))
         refusal = self._add_named(investigation, self._by_name)
         if refusal and not self._traced:
             raise refusal
@@ -81,9 +84,11 @@ class Targets:
     ) -> MemtraceError | None:
         """One match that cannot be traced does not spoil the others."""
         refusal = None
-        for process in processes:
+        # A parent comes before the children that share its name.
+        for process in sorted(processes, key=lambda each: each.start_time):
             try:
-                self._add(investigation, process)
+                if not investigation.is_descendant(process):
+                    self._add(investigation, process)
             except MemtraceError as error:
                 refusal = error
                 self._refused.append(process)

@@ -1,8 +1,10 @@
 """Collects the stacks that the kernel publishes, and gives them out by id, with names."""
 
+import contextlib
 import ctypes
+import mmap
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from struct import Struct
@@ -16,6 +18,7 @@ from tracer.kernel.tracing import Kernel
 from tracer.stacks.modules import Modules
 from tracer.stacks.naming import FrameNames
 from tracer.stacks.replay import Replayer
+from tracer.target.mappings import read_mappings
 from tracer.target.process import Process
 
 _CUTS = {
@@ -28,6 +31,8 @@ _CUTS = {
     const.END_ANONYMOUS: Cut.GENERATED_CODE,
     const.END_STILL_LOADING: Cut.STILL_LOADING,
 }
+_MAX_COPY_BYTES = 2**20
+_MAX_NAMED = 2**19
 _FRAMES_AT = struct.stack_event.frames.offset
 _stack_header = Struct(f"{struct.stack_event.id.offset}xQII").unpack_from
 _tid = Struct(f"{struct.event.tid.offset}xI").unpack_from
@@ -62,12 +67,29 @@ class StackCollector:
     def raw(self, stack_id: int) -> RawStack | None:
         return self._raw.get(stack_id)
 
-    def named(self, ids: Iterable[int]) -> list[Stack]:
+    def take(self, stack_id: int) -> RawStack | None:
+        """For a stack that the kernel sends anew each time."""
+        return self._raw.pop(stack_id, None)
+
+    def of_waiting_thread(self, process: Process, tid: int) -> RawStack:
+        """Walks a thread that is asleep in the kernel, with no need to stop it."""
+        cursor = self._kernel.describe(process.folder / f"task/{tid}").cursor
+        survey = _Survey(self.modules.load_process(process))
+        first = cursor.sp - cursor.sp % mmap.PAGESIZE
+        with contextlib.suppress(OSError):
+            end = min(each.end for each in read_mappings(process) if each.end > first)
+            for address in range(first, min(end, first + _MAX_COPY_BYTES), mmap.PAGESIZE):
+                survey.pages[address] = process.read(address, mmap.PAGESIZE)
+        return self._finish(process.pid, struct.stack_event(cursor=cursor), survey)
+
+    def named(self, stacks: Sequence[RawStack | None]) -> list[Stack]:
         """Equal stacks are one object. Naming many at once is much faster than one by one."""
-        stacks = [self._raw.get(stack_id) for stack_id in ids]
+        if len(self._named) > _MAX_NAMED:
+            self._named.clear()
         new = {raw for raw in stacks if raw and raw not in self._named}
-        packed = np.frombuffer(b"".join(frames for frames, _ in new), np.uint64)
-        self._names.learn(np.unique(packed).tolist())
+        if new:
+            packed = np.frombuffer(b"".join(frames for frames, _ in new), np.uint64)
+            self._names.learn(np.unique(packed).tolist())
         expand = self._names.known.__getitem__
         for raw in new:
             frames = tuple(chain.from_iterable(map(expand, memoryview(raw[0]).cast("Q"))))

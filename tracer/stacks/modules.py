@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import mmap
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -14,6 +15,7 @@ from tracer.abi import const, struct
 from tracer.binary.elf import ElfFile, MalformedElf, open_regular
 from tracer.binary.symbolizer import Names
 from tracer.binary.unwind_table import load_table
+from tracer.capture.stacks import NOT_CODE
 from tracer.kernel.tracing import Kernel
 from tracer.target.mappings import open_mapped_file, read_mappings
 from tracer.target.process import DELETED, Process
@@ -35,13 +37,15 @@ _ANONYMOUS = Module(const.MODULE_ANONYMOUS, "[anonymous code]")
 class Modules:
     def __init__(self, kernel: Kernel) -> None:
         self._kernel = kernel
-        self.by_number = [Module(const.MODULE_NOT_CODE, "[not code]"), _ANONYMOUS]
+        self.by_number = [Module(const.MODULE_NOT_CODE, NOT_CODE), _ANONYMOUS]
         self._by_key: dict[bytes, Module] = {}
         self._unopened: dict[str, Module] = {}
         self._used_words = 0
         self._without_room: list[Module] = []
         # The targets' file systems, which stay open after the targets have gone.
         self._roots: dict[tuple[int, str], str] = {}
+        # Called for each file, just before the unwinder starts to use it.
+        self.on_load: Callable[[int, Names], None] = lambda number, names: None
         self._add_vdso()
 
     def load_process(self, process: Process) -> list[Any]:
@@ -123,6 +127,7 @@ class Modules:
         module = self._by_key[bytes(key)] = self._number(path, names)
         if module.names:
             self._upload(module.number, module.names.elf)
+            self.on_load(module.number, module.names)
         with contextlib.suppress(OSError):
             self._kernel.maps["modules"].set(key, ctypes.c_uint32(module.number))
         return module

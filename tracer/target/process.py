@@ -5,11 +5,13 @@ import os
 import re
 import select
 import struct
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from tracer.errors import MemtraceError
 
+_PF_FORKNOEXEC = 0x00000040
 _PF_KTHREAD = 0x00200000
 DELETED = " (deleted)"
 
@@ -64,12 +66,34 @@ class Stat:
         return bool(self.flags & _PF_KTHREAD)
 
     @property
+    def has_execed(self) -> bool:
+        return not self.flags & _PF_FORKNOEXEC
+
+    @property
     def is_dead(self) -> bool:
         return self.state in "ZX"
 
 
+def children_by_parent() -> dict[int, list[int]]:
+    children: dict[int, list[int]] = {}
+    for pid in all_pids():
+        with contextlib.suppress(OSError):
+            children.setdefault(Stat.read(Path(f"/proc/{pid}")).parent, []).append(pid)
+    return children
+
+
+def cpu_seconds(pid: int) -> float:
+    """From the process's CPU clock, which is exact and far cheaper to read than /proc."""
+    return time.clock_gettime(~pid << 3 | 2)
+
+
 def read_status(folder: Path) -> dict[str, str]:
     return dict(re.findall(r"^([^:\n]+):[ \t]*(.*)$", read_text(folder / "status"), re.MULTILINE))
+
+
+def own_id(folder: Path) -> int:
+    """The id that a task knows itself by, which is another one in a container."""
+    return int(read_status(folder).get("NSpid", folder.name).split()[-1])
 
 
 class Process:
@@ -81,6 +105,7 @@ class Process:
         # Readable once the process has ended, and never confused by a reused pid.
         self.exit_fd = os.pidfd_open(pid)
         self.name = self.read_name()
+        self.start_time = Stat.read(self.folder).start_time
 
     def __str__(self) -> str:
         return f"{self.name} ({self.pid})"

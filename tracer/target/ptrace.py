@@ -6,8 +6,9 @@ import os
 import signal
 from dataclasses import dataclass
 
+from tracer.target.call_numbers import SYSTEM_CALLS
 from tracer.target.libc import system_call
-from tracer.target.x86_64 import SYSTEM_CALLS, Registers
+from tracer.target.x86_64 import Registers
 
 _ALL_CHILDREN = 0x40000000
 

@@ -1,16 +1,7 @@
-"""What memtrace knows about an x86-64 process: its registers and system call numbers."""
+"""What memtrace knows about an x86-64 process: its registers and a little of its code."""
 
 import ctypes
 
-SYSTEM_CALLS = {
-    "mmap": 9,
-    "munmap": 11,
-    "ptrace": 101,
-    "prctl": 157,
-    "perf_event_open": 298,
-    "bpf": 321,
-    "uretprobe": 335,
-}
 BREAKPOINT = b"\xcc"
 # Two functions that return 1. The kernel emulates `push`, and single-steps `mov`.
 STEPPED_FUNCTION = b"\xb8\x01\x00\x00\x00\xc3"

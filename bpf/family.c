@@ -1,0 +1,65 @@
+/* Follows the descendants of the targets, and picks up a target that is started again. */
+
+BPF_HASH(families, u32, struct family, 4096);
+BPF_HASH(awaited_names, struct task_name, u8, 256);
+
+/* For sched_process_fork. Returns the global pid of a new process, and 0 for a thread. */
+static __always_inline u32 follow_fork(struct process *parent, u64 task)
+{
+    struct control *settings = get_control();
+    u32 pid = read_u32(task + OFFSET_task_struct__tgid), root = parent->lineage.root;
+
+    if (!settings || !settings->follow || pid == bpf_get_current_pid_tgid() >> 32)
+        return 0;
+
+    u64 signal = read_u64(bpf_get_current_task() + OFFSET_task_struct__signal);
+    struct family blank = {0};
+    struct family *family = families.lookup_or_try_init(&root, &blank);
+    struct process child = {
+        .image = image_of(read_u64(task + OFFSET_task_struct__mm)),
+        .pid = visible_id(task),
+        .lineage = {
+            .root = root,
+            .parent = parent->pid,
+            .generation = parent->lineage.generation + 1,
+            .parent_threads = read_u32(signal + OFFSET_signal_struct__live),
+            .fork_time = bpf_ktime_get_ns(),
+        },
+    };
+
+    if (family) {
+        ADD(family->descendants, 1);
+        child.lineage.ordinal = family->descendants;
+        if (child.lineage.generation == 1) {
+            ADD(family->children, 1);
+            child.lineage.ordinal = family->children;
+        }
+    }
+    if (!processes.update(&pid, &child))
+        return pid;
+    COUNT_DROP(dropped_events);
+    return 0;
+}
+
+/* For sched_process_exec, in a process that is not traced. */
+static __always_inline void adopt_if_awaited(void)
+{
+    u64 task = bpf_get_current_task();
+    u32 pid = bpf_get_current_pid_tgid() >> 32;
+    struct task_name name = {0};
+
+    bpf_get_current_comm(&name, sizeof name);
+    if (awaited_names.lookup(&name) && is_visible(task)) {
+        struct process target = {image_of(current_mm()), visible_id(task)};
+
+        target.lineage.root = target.pid;
+        target.lineage.has_execed = true;
+        processes.insert(&pid, &target);
+    }
+}
+
+static __always_inline void enter_program(struct process *process)
+{
+    process->image = image_of(current_mm());
+    process->lineage.has_execed = true;
+}

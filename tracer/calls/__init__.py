@@ -1,0 +1,1 @@
+"""The system call recorder, and the notation that its calls are shown in."""

@@ -1,0 +1,23 @@
+"""`memtrace forkcrash`."""
+
+from tracer.cli.options import TraceOptions, trace_command
+
+
+@trace_command()
+def forkcrash(options: TraceOptions) -> None:
+    """Explain why a daemon's children die or hang.
+
+    With -n, it also picks up a daemon that is restarted, and runs until it is stopped.
+
+    \b
+    Examples:
+      sudo memtrace forkcrash -n sge_execd
+      sudo memtrace forkcrash --check -- ./run-tests
+    """
+    from tracer.cli.running import run_trace
+    from tracer.forks.investigation import ForksInvestigation
+    from tracer.kernel.requirements import require_tracing
+    from tracer.render.view import View
+
+    require_tracing()
+    run_trace(options, lambda: ForksInvestigation(options.names), View())

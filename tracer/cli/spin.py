@@ -1,0 +1,32 @@
+"""`memtrace spin`."""
+
+from dataclasses import replace
+
+from tracer.cli.options import TraceOptions, trace_command
+
+_SURVEY_SECONDS = 2
+
+
+@trace_command(needs_target=False)
+def spin(options: TraceOptions) -> None:
+    """Show the loop of a process that burns CPU, and why it ignores SIGTERM.
+
+    With no target, it examines the processes that are burning CPU now, for 2 s.
+
+    \b
+    Examples:
+      sudo memtrace spin
+      sudo memtrace spin -n puppet
+    """
+    from tracer.cli.running import run_trace
+    from tracer.kernel.requirements import require_tracing
+    from tracer.render.view import View
+    from tracer.spins.burners import burning_processes
+    from tracer.spins.investigation import SpinsInvestigation
+
+    require_tracing()
+    found = () if options.has_target else tuple(burning_processes())
+    is_survey = not options.has_target and not options.duration
+    if is_survey:
+        options = replace(options, duration=_SURVEY_SECONDS)
+    run_trace(options, lambda: SpinsInvestigation(announce=not is_survey), View(), found=found)

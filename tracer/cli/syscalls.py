@@ -1,0 +1,62 @@
+"""`memtrace syscalls`."""
+
+import click
+
+from tracer.cli.options import TraceOptions, trace_command
+
+
+@trace_command()
+@click.option("-f", "--follow", is_flag=True, help="Trace its descendants too.")
+@click.option(
+    "-e",
+    "--trace",
+    "expressions",
+    metavar="CALLS",
+    multiple=True,
+    help="Only these calls, or classes: file, desc, network, signal, process, memory. "
+    "A leading ! leaves them out.",
+)
+@click.option("--failed", is_flag=True, help="Only the calls that fail.")
+@click.option("-k", "--stacks", is_flag=True, help="Show each call's stack.")
+@click.option("-c", "--summary", is_flag=True, help="Add the calls up, in place of the stream.")
+@click.option(
+    "--payloads", is_flag=True, help="Show the first 64 bytes read or written. They may be secret."
+)
+def syscalls(
+    options: TraceOptions,
+    follow: bool,
+    expressions: tuple[str, ...],
+    failed: bool,
+    stacks: bool,
+    summary: bool,
+    payloads: bool,
+) -> None:
+    """Show the system calls that a process makes, which fail, and from where.
+
+    \b
+    Examples:
+      sudo memtrace syscalls -p 812 -e network
+      sudo memtrace syscalls -n sge_execd -f --failed -k
+      sudo memtrace syscalls -c -- ./server --once
+    """
+    from tracer.calls.plans import choose_calls
+    from tracer.cli.running import run_trace
+    from tracer.kernel.requirements import require_tracing
+    from tracer.render.view import View
+    from tracer.syscalls.investigation import CallsInvestigation, CallsOptions
+
+    try:
+        chosen = choose_calls(expressions)
+    except ValueError as error:
+        raise click.BadParameter(str(error), param_hint="-e") from None
+    require_tracing()
+    calls = CallsOptions(
+        chosen,
+        follow,
+        failed,
+        stacks,
+        payloads,
+        print_calls=not (summary or options.as_json),
+        keep_calls=options.as_json and not summary,
+    )
+    run_trace(options, lambda: CallsInvestigation(calls), View(summary=summary))

@@ -1,0 +1,1 @@
+"""The `forkcrash` investigation: children that die or hang."""

@@ -1,0 +1,165 @@
+"""Groups equal crashes, and explains each group from its first."""
+
+import ctypes
+import os
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tracer.binary.symbolizer import Names
+from tracer.calls.descriptors import describe
+from tracer.calls.notation import body_text
+from tracer.calls.record import Occurrence
+from tracer.calls.recorder import Recording
+from tracer.capture.blame import fork_handler_index
+from tracer.capture.children import Birth, Crash, Fault
+from tracer.capture.signals import signal_name
+from tracer.capture.stacks import Stack
+from tracer.spins.evidence import birth_of, fault_of, is_stack_overflow, task_name
+from tracer.stacks.collector import RawStack
+
+_MAX_GROUPS = 1000
+_MAX_LISTED_PIDS = 10_000
+# A handler that passes a fault on to another thread does so at once.
+_HANDOVER_NANOSECONDS = 2 * 10**9
+
+
+@dataclass
+class Group:
+    first: Crash
+    # The first's last calls, and its phase as a key of the map `healthy`.
+    history: Sequence[Occurrence] = ()
+    phase_key: int = 0
+    count: int = 0
+    pids: list[int] = field(default_factory=list)
+    roots: dict[int, None] = field(default_factory=dict)
+
+
+class Crashes:
+    def __init__(self, recording: Recording) -> None:
+        self._recording = recording
+        self._stacks = recording.stacks
+        self._groups: dict[Hashable, Group] = {}
+        self.new: list[Group] = []
+        self._stacks.modules.on_load = self._locate_abort_message
+
+    def __len__(self) -> int:
+        return sum(group.count for group in self._groups.values())
+
+    def add_death(self, event: Any, history: Sequence[Occurrence]) -> None:
+        """Takes a struct crash_event."""
+        pid, fault = event.event.pid, event.fatal
+        raw = self._stacks.take(fault.stack)
+        original = self._stacks.raw(event.handled.stack)
+        raised_again_as = None
+        if original and _is_raised_again(event, raw, original):
+            raised_again_as, fault, raw = signal_name(fault.signal), event.handled, original
+        described = fault_of(fault, pid)
+        (stack,) = self._stacks.named([raw])
+        # By line, since a compiler may copy a call. An overflow strikes anywhere in its recursion.
+        places = [(f.module, f.function, f.line or f.offset) for f in stack.frames]
+        where = frozenset(places[1:][-32:]) if is_stack_overflow(fault) else tuple(places)
+        is_target, has_execed = not event.lineage.generation, event.lineage.has_execed
+        key = (
+            fault.signal,
+            where,
+            is_target,
+            has_execed,
+            described.sender and described.sender.name,
+        )
+        message = os.fsdecode(ctypes.string_at(event.message)).strip() or None
+
+        if key not in self._groups:
+            birth = birth_of(event.lineage, self._stacks, fault.time)
+            first = new_crash("crash", task_name(event.name), birth, stack, described)
+            calls = history[: _calls_before(history, fault.time)] if raised_again_as else history
+            self._open(
+                key, Group(replace(first, raised_again_as=raised_again_as), calls, event.phase)
+            )
+        group = self._count(key, pid, event.lineage.root)
+        if group and message and not group.first.message:
+            group.first = replace(group.first, message=message)
+
+    def add_stuck(self, crash: Crash, pid: int, history: Sequence[Occurrence] = ()) -> None:
+        key = (crash.kind, crash.stack)
+        if key not in self._groups:
+            self._open(key, Group(crash, history))
+        self._count(key, pid, crash.birth.root)
+
+    def all(self) -> tuple[Crash, ...]:
+        return tuple(sorted(map(self.summary, self._groups.values()), key=lambda each: -each.count))
+
+    def summary(self, group: Group) -> Crash:
+        """Children that have come through since the first crash count as healthy too."""
+        healthy = self._healthy(group.phase_key) or 0
+        usual = [self._healthy(call.step) is not None for call in group.history]
+        first_unusual = usual.index(False) if healthy and not all(usual) else None
+        calls = [each.call for each in group.history[first_unusual or 0 :]]
+        sockets = (describe(call, slot) for call in reversed(calls) for slot in (0, 1))
+        return replace(
+            group.first,
+            count=group.count,
+            pids=tuple(group.pids),
+            roots=tuple(group.roots),
+            calls=(*(body_text(call.body) for call in group.history), *group.first.calls),
+            healthy_children=healthy,
+            first_unusual_call=first_unusual,
+            connections=tuple(dict.fromkeys(each.peer for each in sockets if each and each.peer)),
+        )
+
+    def _healthy(self, key: int) -> int | None:
+        found = self._recording.kernel.maps["healthy"].get(ctypes.c_uint64(key), ctypes.c_uint64)
+        return None if found is None else int(found.value)
+
+    def _open(self, key: Hashable, group: Group) -> None:
+        if len(self._groups) < _MAX_GROUPS:
+            self._groups[key] = group
+            self.new.append(group)
+
+    def _count(self, key: Hashable, pid: int, root: int) -> Group | None:
+        group = self._groups.get(key)
+        if not group:
+            self._recording.kernel.control.dropped_events += 1
+        # Two threads that crash in the same instant can both be reported.
+        elif group.pids[-1:] != [pid]:
+            group.count += 1
+            group.roots[root] = None
+            if len(group.pids) < _MAX_LISTED_PIDS:
+                group.pids.append(pid)
+        return group
+
+    def _locate_abort_message(self, number: int, names: Names) -> None:
+        elf = names.elf
+        symbol = elf.exports.find("__abort_msg")
+        if not symbol and not elf.segment("PT_INTERP") and not elf.exports:
+            symbol = elf.symbols.find("__abort_msg")
+        if symbol and (code := next((each for each in elf.segments if each.is_code), None)):
+            distance = ctypes.c_uint64(symbol.address - code.address + code.offset)
+            self._recording.kernel.maps["abort_messages"].set(ctypes.c_uint32(number), distance)
+
+
+def new_crash(
+    kind: str, name: str, birth: Birth, stack: Stack, fault: Fault | None = None
+) -> Crash:
+    phase = "after-exec" if birth.has_execed else "before-exec"
+    if fork_handler_index(stack) is not None:
+        phase = "atfork"
+    return Crash(kind, name, 0, (), (), birth, phase, stack, fault)
+
+
+def _frames(raw: RawStack | None) -> list[int]:
+    return memoryview(raw[0]).cast("Q").tolist() if raw else []
+
+
+def _is_raised_again(event: Any, final: RawStack | None, original: RawStack) -> bool:
+    """The handler is still on the stack or has just returned, or it signalled another thread."""
+    fatal, handled = event.fatal, event.handled
+    if fatal.tid == handled.tid:
+        return bool(original[0]) and _frames(original)[0] in _frames(final)
+    is_from_itself = fatal.code <= 0 and fatal.sender.pid == event.event.pid
+    is_prompt = fatal.time - handled.time < _HANDOVER_NANOSECONDS
+    return bool(is_from_itself and is_prompt and fatal.signal == handled.signal)
+
+
+def _calls_before(history: Sequence[Occurrence], time: int) -> int:
+    return next((at for at, call in enumerate(history) if call.start > time), len(history))

@@ -1,0 +1,140 @@
+"""The stream and the summary of `syscalls`, as text."""
+
+import functools
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+from tracer.capture.blame import own_frame_index
+from tracer.capture.calls import Call, CallsCapture, CallTotal, DoubleClose
+from tracer.capture.run import Run
+from tracer.capture.stacks import Stack
+from tracer.render.stack_text import describe_frame, stack_lines
+from tracer.render.text import (
+    document,
+    facts,
+    join_words,
+    paragraph,
+    printable,
+    run_facts,
+    subject_of,
+    table,
+    wrapped,
+)
+from tracer.render.view import View
+from tracer.units import counted, format_duration
+
+_MAX_WAITING_SHOWN = 20
+
+
+def stream_text(capture: CallsCapture) -> str:
+    """One line a call, however long, so that grep finds it whole."""
+    started, lines = capture.run.started, []
+    stacks: dict[int, str] = {}
+    for call in capture.calls:
+        second, fraction = divmod(started + call.time, 1)
+        text = printable(call.text)
+        lines.append(f"{_clock(second)}.{int(fraction * 1e6):06} {call.tid:<7} {text}\n")
+        if call.stack:
+            if id(call.stack) not in stacks:
+                stacks[id(call.stack)] = document([stack_lines(call.stack, "    ")])
+            lines.append(stacks[id(call.stack)])
+    return "".join(lines)
+
+
+def calls_report(capture: CallsCapture, view: View) -> str:
+    rows = run_facts(capture.run)
+    if view.calls and capture.calls_not_kept:
+        rows.append(("Not kept", f"the last {counted(capture.calls_not_kept, 'call')}"))
+    summary = document(
+        [
+            paragraph(_headline(capture)),
+            facts(rows),
+            _summary(capture.totals) if view.summary else [],
+            *(
+                lines
+                for each in capture.double_closes
+                for lines in _double_close(capture.run, each)
+            ),
+            _waiting(capture.waiting),
+            paragraph(f"Next: {_advice(capture, view)}"),
+        ]
+    )
+    return f"{stream_text(capture)}\n{summary}" if view.calls and capture.calls else summary
+
+
+@functools.lru_cache(maxsize=4)
+def _clock(second: float) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(second))
+
+
+def _headline(capture: CallsCapture) -> str:
+    made = sum(total.count for total in capture.totals)
+    failed = sum(total.count for total in capture.totals if total.error)
+    span = format_duration(capture.run.duration)
+    text = f"Saw {counted(made, 'system call')} by {subject_of(capture.run)} in {span}"
+    text += f", of which {failed:,} failed." if made else "."
+    if twice := sum(each.count for each in capture.double_closes):
+        text += f" A descriptor was closed twice, {counted(twice, 'time')}."
+    return text
+
+
+def _summary(totals: Sequence[CallTotal]) -> list[str]:
+    by_name = defaultdict(list)
+    for total in totals:
+        by_name[total.name].append(total)
+    rows = []
+    for name, parts in sorted(by_name.items(), key=lambda each: -sum(t.count for t in each[1])):
+        count, seconds = sum(each.count for each in parts), sum(each.seconds for each in parts)
+        failures = sorted((each for each in parts if each.error), key=lambda each: -each.count)
+        errors = [f"{each.count:,} {each.error}" for each in failures] or [""]
+        times = (format_duration(seconds), format_duration(seconds / (count or 1)))
+        rows.append((name, f"{count:,}", *times, errors[0]))
+        rows += [("", "", "", "", error) for error in errors[1:]]
+    return table([("call", "count", "time", "each", "errors"), *rows], "<>>><") if rows else []
+
+
+def _double_close(run: Run, close: DoubleClose) -> list[list[str]]:
+    numbers = [str(each) for each in close.descriptors]
+    which = (
+        f"Descriptor {numbers[0]} was"
+        if len(numbers) == 1
+        else f"Descriptors {join_words(numbers)} were"
+    )
+    return [
+        paragraph(
+            f"{which} closed twice in {run.process(close.pid)}, {counted(close.count, 'time')}. "
+            "The "
+            "second close failed with EBADF. Had the number been reused in between, it would "
+            "have closed another file."
+        ),
+        ["  First closed by", *stack_lines(close.first, "    ")],
+        ["  Closed again by", *stack_lines(close.second, "    ")],
+    ]
+
+
+def _waiting(calls: Sequence[Call]) -> list[str]:
+    lines = ["  Still waiting at the end"] if calls else []
+    for call in calls[:_MAX_WAITING_SHOWN]:
+        lines += wrapped(f"{call.tid:<7} {call.text}", "    ")
+        lines += stack_lines(call.stack, " " * 8) if call.stack else []
+    if len(calls) > _MAX_WAITING_SHOWN:
+        lines.append(f"    ... and {counted(len(calls) - _MAX_WAITING_SHOWN, 'more thread')}")
+    return lines
+
+
+def _caller(stack: Stack) -> str:
+    index = own_frame_index(stack)
+    return "the second stack" if index is None else describe_frame(stack.frames[index])
+
+
+def _advice(capture: CallsCapture, view: View) -> str:
+    if capture.double_closes:
+        return f"remove one of the two closes. Start at {_caller(capture.double_closes[0].second)}."
+    if capture.run.dropped:
+        return "narrow the trace with -e or --failed, or use -c, which never falls behind."
+    if any(total.error for total in capture.totals):
+        return "`--failed -k` shows the code that makes the failing calls."
+    return (
+        "`-k` shows the code that makes each call." if view.summary else "`-c` adds the calls up."
+    )

@@ -1,0 +1,1 @@
+"""The `spin` investigation: threads that burn CPU and get nowhere."""

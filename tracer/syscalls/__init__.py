@@ -1,0 +1,1 @@
+"""The `syscalls` investigation: a stream of calls, and their summary."""

@@ -1,0 +1,38 @@
+"""What one thread is doing, as /proc shows it."""
+
+from dataclasses import dataclass
+
+from tracer.target.call_numbers import CALL_NAMES
+from tracer.target.process import Process, Stat, read_status, read_text
+
+
+@dataclass(frozen=True)
+class Wait:
+    """The system call that a thread is asleep in."""
+
+    number: int
+    arguments: tuple[int, ...]
+
+    @property
+    def name(self) -> str:
+        return CALL_NAMES.get(self.number, "")
+
+
+@dataclass(frozen=True)
+class Activity:
+    cpu_seconds: float
+    # How often it gave up the CPU of its own accord.
+    sleeps: int
+
+
+def current_wait(process: Process, tid: int) -> Wait | None:
+    number, *words = read_text(process.folder / f"task/{tid}/syscall").split()
+    if len(words) < 6:
+        return None
+    return Wait(int(number), tuple(int(word, 16) for word in words[:6]))
+
+
+def activity(process: Process, tid: int) -> Activity:
+    folder = process.folder / f"task/{tid}"
+    sleeps = int(read_status(folder)["voluntary_ctxt_switches"])
+    return Activity(Stat.read(folder).cpu_seconds, sleeps)
