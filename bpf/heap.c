@@ -1,96 +1,58 @@
-/* The table of outstanding heap blocks, kept by probes on the allocator's functions. */
+/* The probes on an allocator's functions, and on mmap, mremap and munmap. */
 
 #define TIME_ONE_WALK_IN 64
+#define MAP_ANONYMOUS 0x20
+#define MAP_FAILED ADDRESS_MAX
 
-/* The outermost allocator call that a thread is in. */
+/* The outermost probed call that a thread is in. */
 struct pending_call {
-    u64 sp;
+    /* The caller's frame. Its stack pointer is 0 when no call is pending. */
+    struct cursor caller;
+    struct probe_site site;
     u64 size;
+    u64 count;
     u64 result_address;
-    u64 function;
+    u64 time;
     /* What a resize gave up on entry, to be put back if it fails. */
     u64 old_address;
     struct block old_block;
+    /* How far the freeing of a linked list has come. */
+    u64 chain_next;
+    u64 chain_offset;
 };
 
 enum note { NOTE_ADDRESS, NOTE_SIZE, NOTE_FUNCTION, NOTE_TIME };
 
-BPF_F_TABLE("hash", struct block_key, struct block, blocks, CAPACITY(1 << 22, 1 << 21), ON_DEMAND);
-BPF_F_TABLE("hash", u64, struct origin, origins, CAPACITY(1 << 19, 1 << 17), ON_DEMAND);
 BPF_F_TABLE("hash", u32, struct pending_call, calls, CAPACITY(65536, 4096), ON_DEMAND);
-BPF_F_TABLE("percpu_hash", u64, struct heap_usage, usage, CAPACITY(16384, 1024), ON_DEMAND);
-
-static __always_inline struct heap_usage *usage_of(u64 image)
-{
-    struct heap_usage blank = {0};
-
-    return usage.lookup_or_try_init(&image, &blank);
-}
-
-static __always_inline void account(struct heap_usage *totals, struct block *block, s64 sign)
-{
-    u64 key = block->origin;
-    struct origin *origin = origins.lookup(&key);
-
-    ADD(totals->bytes, sign * block->size);
-    if (origin) {
-        ADD(origin->bytes, sign * block->size);
-        ADD(origin->count, sign);
-    }
-}
-
-static __always_inline bool remove_block(struct heap_usage *totals, struct block_key *key,
-                                         struct block *removed)
-{
-    struct block *block = blocks.lookup(key);
-
-    if (!block)
-        return false;
-    *removed = *block;
-    if (blocks.delete(key)) {
-        COUNT_DROP(dropped_events);
-        return false;
-    }
-    account(totals, removed, -1);
-    return true;
-}
-
-static __always_inline void add_block(struct heap_usage *totals, struct block_key *key,
-                                      struct block *block)
-{
-    struct block stale;
-
-    /* The address is in the table already if its block was freed by a path with no probe. */
-    if (!blocks.insert(key, block) || (remove_block(totals, key, &stale) && !blocks.insert(key, block)))
-        account(totals, block, 1);
-    else
-        COUNT_DROP(dropped_allocations);
-}
 
 static __always_inline u64 argument(struct pt_regs *registers, u8 offset, u64 otherwise)
 {
     return offset == NO_REGISTER ? otherwise : read_u64((u64)registers + offset);
 }
 
-static __always_inline struct probe_site site_of(void *context)
-{
-    union {
-        u64 cookie;
-        struct probe_site site;
-    } probe = {attach_cookie(context)};
+#define COOKIE(type, context) \
+    (((union { u64 word; type value; }){attach_cookie(context)}).value)
 
-    return probe.site;
+static __always_inline void count_trap(struct heap *heap, u8 flags)
+{
+    if (flags & SITE_STEPPED)
+        ADD(heap->usage->stepped_traps, 1);
+    else
+        ADD(heap->usage->emulated_traps, 1);
 }
 
-/* The pending call is still running if its return probe is in place. It may have been left by an
- * exception or a longjmp. A tail call has the same stack pointer as its caller had.
+/* An exception or a longjmp may have left the pending call. While it runs, the top of its stack
+ * holds the return probe's trampoline, or its own return address. A tail call has the same stack
+ * pointer; one from a function with exit probes takes over, as none of those will fire.
  */
 static __always_inline bool is_nested(struct pending_call *outer, u64 sp)
 {
-    u64 return_address;
+    bool has_exits = outer->site.flags & SITE_HAS_EXITS;
+    u64 top;
 
-    return outer->sp >= sp && !bpf_probe_read_user(&return_address, 8, (void *)outer->sp) &&
-           return_address == return_trampoline(current_mm());
+    return outer->caller.sp >= sp + 8 + has_exits &&
+           !bpf_probe_read_user(&top, 8, (void *)(outer->caller.sp - 8)) &&
+           top == (has_exits ? outer->caller.pc : return_trampoline(current_mm()));
 }
 
 static __always_inline struct pending_call *current_call(void)
@@ -104,154 +66,199 @@ static __always_inline struct pending_call *current_call(void)
 int on_call(struct pt_regs *registers)
 {
     struct process *process = current_process();
+    struct heap heap;
 
-    if (!process || !recording())
+    if (!process || !recording() || !find_heap(&heap, process->image))
         return 0;
 
-    struct probe_site site = site_of(registers);
+    struct probe_site site = COOKIE(struct probe_site, registers);
     struct block_key old = {argument(registers, site.block_register, 0), process->image};
-    struct heap_usage *totals = usage_of(old.image);
     struct block removed = {0};
 
-    if (!totals) {
-        COUNT_DROP(dropped_events);
-        return 0;
-    }
-    if (site.stepped)
-        ADD(totals->stepped_traps, 1);
-    else
-        ADD(totals->emulated_traps, 1);
-
+    count_trap(&heap, site.flags);
+    if (site.size_register == NO_REGISTER && old.address)
+        ADD(heap.usage->frees, 1);
     /* A block leaves the table before the allocator can hand its address to another thread. */
-    bool was_held = old.address && remove_block(totals, &old, &removed);
-
-    if (site.size_register == NO_REGISTER) {
-        if (old.address)
-            ADD(totals->frees, 1);
+    if (site.shape == SHAPE_HEAP && old.address && !remove_block(&heap, &old, &removed))
+        old.address = 0;
+    if (site.size_register == NO_REGISTER)
         return 0;
-    }
 
     struct pending_call *call = current_call();
-    u64 sp = STACK_POINTER(registers);
-
     if (!call) {
         COUNT_DROP(dropped_allocations);
         return 0;
     }
-    ADD(totals->return_traps, 1);
-    if (is_nested(call, sp))
+    if (!(site.flags & SITE_HAS_EXITS))
+        ADD(heap.usage->return_traps, 1);
+    if (is_nested(call, STACK_POINTER(registers)))
         return 0;
 
-    u64 size = argument(registers, site.size_register, 0);
-    u64 count = argument(registers, site.count_register, 1);
-    u64 bytes = size * count;
-
-    /* A product that overflows makes the call fail, and must not pass for a request of 0. */
-    if (!bytes && size && count)
-        bytes = ADDRESS_MAX;
-    *call = (struct pending_call){
-        .sp = sp,
-        .size = bytes,
-        .result_address = argument(registers, site.result_register, 0),
-        .function = site.function,
-        .old_address = was_held ? old.address : 0,
-        .old_block = removed,
-    };
+    set_cursor(&call->caller, registers, false);
+    if (site.flags & SITE_HAS_EXITS)
+        bpf_probe_read_user(&call->caller.pc, 8, (void *)call->caller.sp);
+    call->caller.sp += 8;
+    call->site = site;
+    call->size = argument(registers, site.size_register, 0);
+    call->count = argument(registers, site.count_register, 1);
+    call->result_address = argument(registers, site.result_register, 0);
+    call->old_address = old.address;
+    call->old_block = removed;
+    if (site.shape != SHAPE_HEAP)
+        call->time = bpf_ktime_get_ns();
     return 0;
+}
+
+static __always_inline void send_range(struct pending_call *call, u64 image, u64 start, u64 origin)
+{
+    u64 shape = call->site.shape;
+    struct range_event range = {
+        .event = new_event(EVENT_RANGE),
+        .image = image,
+        .called_at = call->time,
+        .returned_at = bpf_ktime_get_ns(),
+        .old_start = call->old_address,
+        .old_size = shape == SHAPE_UNMAP ? call->size : shape == SHAPE_REMAP ? call->count : 0,
+        .start = start,
+        .size = shape == SHAPE_UNMAP ? 0 : call->size,
+        .origin = origin,
+        .shape = shape,
+    };
+
+    send(&range, sizeof range, SOON);
+}
+
+/* Returns the size of the new block or anonymous range, or ADDRESS_MAX if there is none. */
+static __always_inline u64 settle(struct heap *heap, struct pending_call *call, struct block_key *key)
+{
+    if (call->site.shape != SHAPE_HEAP) {
+        if (call->site.shape == SHAPE_UNMAP ? (int)key->address : key->address == MAP_FAILED)
+            return ADDRESS_MAX;
+        if (call->site.shape == SHAPE_MAP && call->count & MAP_ANONYMOUS)
+            return call->size;
+        send_range(call, key->image, key->address, 0);
+        return ADDRESS_MAX;
+    }
+    if (call->result_address) {
+        int error = key->address;
+
+        key->address = 0;
+        if (!error && bpf_probe_read_user(&key->address, 8, (void *)call->result_address))
+            COUNT_DROP(dropped_allocations);
+    }
+    if (key->address) {
+        ADD(heap->usage->allocations, 1);
+        return call->size * call->count;
+    }
+    /* A resize to zero bytes frees the block. Any other failure keeps it. */
+    key->address = call->old_address;
+    if (key->address && call->size && call->count)
+        add_block(heap, key, &call->old_block);
+    return ADDRESS_MAX;
+}
+
+/* Does not return if it walks the stack. `pc` is the return address, or 0 if the call has it. */
+static __always_inline void call_ended(void *context, u64 caller_sp, u64 pc, u64 result, u8 trap)
+{
+    struct process *process = current_process();
+    struct control *settings = get_control();
+    struct heap heap;
+
+    if (!process || !settings || !find_heap(&heap, process->image))
+        return;
+
+    struct pending_call *call = current_call();
+    struct block_key key = {result, process->image};
+
+    if (!pc)
+        count_trap(&heap, trap);
+    if (!call || call->caller.sp != caller_sp || !pc != !!(call->site.flags & SITE_HAS_EXITS))
+        return;
+    call->caller.sp = 0;
+
+    u64 size = settle(&heap, call, &key);
+    if (size == ADDRESS_MAX)
+        return;
+    if (size < settings->min_size || size > settings->max_size) {
+        if (call->site.shape == SHAPE_MAP)
+            send_range(call, key.image, key.address, 0);
+        return;
+    }
+
+    u64 now = bpf_ktime_get_ns();
+    struct walk *walk = start_walk();
+
+    if (!walk) {
+        COUNT_DROP(dropped_allocations);
+        return;
+    }
+    walk->stack.cursor = call->caller;
+    walk->stack.cursor.sp = caller_sp;
+    if (pc)
+        walk->stack.cursor.pc = pc;
+    walk->purpose = key.image;
+    walk->notes[NOTE_ADDRESS] = key.address;
+    walk->notes[NOTE_SIZE] = size;
+    walk->notes[NOTE_FUNCTION] = call->site.function | call->site.shape << 16;
+    walk->notes[NOTE_TIME] = now;
+    run_walk(context);
 }
 
 int on_return(struct pt_regs *registers)
 {
-    struct process *process = current_process();
-    struct control *settings = get_control();
-
-    if (!process || !settings)
-        return 0;
-
-    struct pending_call *call = current_call();
-    if (!call || call->sp != STACK_POINTER(registers) - 8)
-        return 0;
-    call->sp = 0;
-
-    struct block_key key = {RETURN_VALUE(registers), process->image};
-    struct heap_usage *totals = usage_of(key.image);
-
-    if (!totals)
-        return 0;
-    if (call->result_address) {
-        int error = key.address;
-
-        key.address = 0;
-        if (!error && bpf_probe_read_user(&key.address, 8, (void *)call->result_address))
-            COUNT_DROP(dropped_allocations);
-    }
-    if (!key.address) {
-        /* A resize to zero bytes frees the block. Any other failure keeps it. */
-        key.address = call->old_address;
-        if (key.address && call->size)
-            add_block(totals, &key, &call->old_block);
-        return 0;
-    }
-
-    ADD(totals->allocations, 1);
-    if (call->size < settings->min_size || call->size > settings->max_size)
-        return 0;
-
-    u64 now = bpf_ktime_get_ns();
-    struct walk *walk = start_walk(registers, false);
-
-    if (!walk) {
-        struct block block = {call->size, now};
-
-        COUNT_DROP(dropped_stacks);
-        add_block(totals, &key, &block);
-        return 0;
-    }
-    walk->purpose = key.image;
-    walk->notes[NOTE_ADDRESS] = key.address;
-    walk->notes[NOTE_SIZE] = call->size;
-    walk->notes[NOTE_FUNCTION] = call->function;
-    walk->notes[NOTE_TIME] = now;
-    run_walk(registers);
+    call_ended(registers, STACK_POINTER(registers), INSTRUCTION_POINTER(registers), RETURN_VALUE(registers), 0);
     return 0;
 }
 
-/* Returns the key of the walk's origin, or 0 if it could not be recorded. */
-static __always_inline u64 find_origin(struct walk *walk, u64 image)
+int on_function_exit(struct pt_regs *registers)
 {
-    struct origin origin = {walk->stack.id, image, .function = walk->notes[NOTE_FUNCTION]};
-    u64 key = mix(mix(origin.stack, image), origin.function) | 1;
+    struct exit_site site = COOKIE(struct exit_site, registers);
 
-    if (origins.lookup(&key))
-        return key;
-    if (publish_stack(walk)) {
-        origins.insert(&key, &origin);
-        if (origins.lookup(&key))
-            return key;
-    }
-    COUNT_DROP(dropped_stacks);
+    if (site.condition == ALWAYS || condition_holds(registers, site.condition))
+        call_ended(registers, STACK_POINTER(registers) + site.depth + 8, 0,
+                   argument(registers, site.result_register, 0), site.flags);
     return 0;
 }
 
 int walked(void *context)
 {
     struct walk *walk = current_walk();
+    struct heap heap;
 
-    if (!walk)
+    if (!walk || !find_heap(&heap, walk->purpose))
         return 0;
 
     struct block_key key = {walk->notes[NOTE_ADDRESS], walk->purpose};
-    struct heap_usage *totals = usage_of(key.image);
     struct block block = {walk->notes[NOTE_SIZE], walk->notes[NOTE_TIME]};
 
-    if (!totals)
-        return 0;
-    block.origin = find_origin(walk, key.image);
-    add_block(totals, &key, &block);
-    ADD(totals->walks, 1);
-    if (totals->walks % TIME_ONE_WALK_IN == 0) {
-        ADD(totals->timed_walks, 1);
-        ADD(totals->walk_ns, bpf_ktime_get_ns() - block.time);
+    block.origin = find_origin(walk, key.image, (u16)walk->notes[NOTE_FUNCTION]);
+    if (walk->notes[NOTE_FUNCTION] >> 16 == SHAPE_HEAP) {
+        add_block(&heap, &key, &block);
+    } else {
+        struct pending_call *call = current_call();
+
+        /* A key is odd, so 2 is an origin that is unknown. */
+        if (call)
+            send_range(call, key.image, key.address, block.origin ?: 2);
+    }
+    ADD(heap.usage->walks, 1);
+    if (heap.usage->walks % TIME_ONE_WALK_IN == 0) {
+        ADD(heap.usage->timed_walks, 1);
+        ADD(heap.usage->walk_ns, bpf_ktime_get_ns() - block.time);
+    }
+    return 0;
+}
+
+int on_fork(struct bpf_raw_tracepoint_args *context)
+{
+    u64 child = context->args[1];
+
+    /* A child with memory of its own has a copy of the breakpoints. */
+    if (current_process() && read_u64(child + OFFSET_task_struct__mm) != current_mm()) {
+        struct event fork = new_event(EVENT_FORK);
+
+        fork.tid = visible_id(child);
+        send(&fork, sizeof fork, SOON);
     }
     return 0;
 }

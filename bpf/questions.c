@@ -48,6 +48,8 @@ int ask_task(struct bpf_raw_tracepoint_args *context)
     answer->image = image_of(mm);
     bpf_probe_read_kernel(&registers, sizeof registers, (void *)(stack + settings->registers_offset));
     set_cursor(&answer->cursor, &registers, true);
+    *(struct pt_regs *)answer->registers = registers;
+    answer->thread_pointer = thread_pointer_of(task);
     describe_vma(mm, find_vma(mm, context->args[1]), &answer->mapping);
     return 1;
 }

@@ -43,6 +43,8 @@ enum event_type {
     EVENT_CALL,
     EVENT_CRASH,
     EVENT_SAMPLE,
+    EVENT_RANGE,
+    EVENT_FORK,
 };
 
 struct event {
@@ -264,6 +266,9 @@ struct answer {
     u64 image;
     struct mapping mapping;
     struct cursor cursor;
+    /* A struct pt_regs, and the thread pointer. */
+    u64 registers[21];
+    u64 thread_pointer;
     struct path_names path;
 };
 
@@ -271,17 +276,41 @@ struct answer {
 
 #define NO_REGISTER 255
 
-/* A probe's cookie. The registers are offsets in struct pt_regs, or NO_REGISTER. */
+enum call_shape {
+    SHAPE_HEAP,
+    /* In these three, the count is mmap's flags, or mremap's old size. */
+    SHAPE_MAP,
+    SHAPE_REMAP,
+    SHAPE_UNMAP,
+};
+
+/* The cookie of a probe on a function's opening. */
 struct probe_site {
-    u8 function;
-    u8 stepped;
-    /* The block that the call gives up. */
+    u16 function;
+    u8 shape;
+    u8 flags;
+    /* Offsets in struct pt_regs, or NO_REGISTER. The block is the one that the call gives up. */
     u8 block_register;
     u8 size_register;
     u8 count_register;
     /* Where the call stores the new block, if it does not return it. */
     u8 result_register;
-    u16 padding;
+};
+
+#define SITE_STEPPED 1
+/* The function may throw, so it has probes on its exits in place of a return probe. */
+#define SITE_HAS_EXITS 2
+#define ALWAYS 16
+
+/* The cookie of a probe on the last jump before a function's `ret`, or on the `ret`. */
+struct exit_site {
+    u8 flags;
+    /* The x86 condition code under which the `ret` follows, or ALWAYS. */
+    u8 condition;
+    u8 result_register;
+    u8 padding;
+    /* How far the stack pointer is below the return address. */
+    u32 depth;
 };
 
 struct block_key {
@@ -301,14 +330,36 @@ struct origin {
     u64 stack;
     u64 image;
     s64 bytes;
-    s64 count;
     u64 function;
+    /* What it held at the image's peak, if `peak` is still that. Otherwise it holds the same now. */
+    s64 peak;
+    s64 bytes_at_peak;
+};
+
+struct heap_level {
+    s64 bytes;
+    s64 peak;
+    u64 peak_time;
+};
+
+/* Addresses that were unmapped, and others that were mapped: anonymous ones have an origin. */
+struct range_event {
+    struct event event;
+    u64 image;
+    u64 called_at;
+    u64 returned_at;
+    u64 old_start;
+    u64 old_size;
+    u64 start;
+    u64 size;
+    u64 origin;
+    u64 shape;
 };
 
 struct heap_usage {
     u64 allocations;
     u64 frees;
-    s64 bytes;
+    s64 blocks;
     u64 emulated_traps;
     u64 stepped_traps;
     u64 return_traps;

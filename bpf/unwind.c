@@ -1,8 +1,8 @@
 /* The unwinder: from a thread's registers to its frames, by the tables that Python loads.
  *
- * A program calls start_walk() and then run_walk(), which does not return. Tail calls lead
- * through walk_frames (and defer_walk, at a module with no table yet) to the program `walked`,
- * which each investigation defines.
+ * A program calls start_walk(), sets the cursor, and calls run_walk(), which does not return. Tail
+ * calls lead through walk_frames (and defer_walk, at a module with no table yet) to the program
+ * `walked`, which each investigation defines.
  */
 
 enum stage { STAGE_WALK, STAGE_DEFER, STAGE_WALKED, STAGES };
@@ -343,7 +343,7 @@ int walk_frames(void *context)
 }
 
 /* Returns NULL if the table of threads is full. */
-static __always_inline struct walk *start_walk(struct pt_regs *registers, bool exact)
+static __always_inline struct walk *start_walk(void)
 {
     struct walk *walk = current_walk();
 
@@ -368,7 +368,6 @@ static __always_inline struct walk *start_walk(struct pt_regs *registers, bool e
     walk->copy_size = ADDRESS_MAX;
     walk->window_start = ADDRESS_MAX;
     walk->stack.id = walk->stack.depth = 0;
-    set_cursor(&walk->stack.cursor, registers, exact);
     return walk;
 }
 
@@ -400,8 +399,9 @@ static __always_inline void walk_current_thread(void *context, u64 purpose, u64 
 
     bpf_probe_read_kernel(&registers, sizeof registers, task_registers(typed_current_task()));
 
-    struct walk *walk = start_walk(&registers, true);
+    struct walk *walk = start_walk();
     if (walk) {
+        set_cursor(&walk->stack.cursor, &registers, true);
         walk->purpose = purpose;
         walk->notes[0] = note;
         run_walk(context);

@@ -9,6 +9,7 @@
 
 #define PC_OFFSET offsetof(struct pt_regs, ip)
 #define SP_OFFSET offsetof(struct pt_regs, sp)
+#define INSTRUCTION_POINTER(registers) ((registers)->ip)
 #define STACK_POINTER(registers) ((registers)->sp)
 #define RETURN_VALUE(registers) ((registers)->ax)
 
@@ -69,4 +70,22 @@ static __always_inline bool is_start_of_task(u64 saved)
     u64 number = read_u64(saved + offsetof(struct pt_regs, orig_ax));
 
     return (number >= 56 && number <= CALL_EXECVE) || number == 322 || number == 435;
+}
+
+/* Whether a conditional jump with this condition code would be taken. */
+static __always_inline bool condition_holds(struct pt_regs *registers, u64 code)
+{
+    u64 flags = registers->flags;
+    u64 carry = flags & 1, parity = flags >> 2 & 1, zero = flags >> 6 & 1;
+    u64 sign = flags >> 7 & 1, overflow = flags >> 11 & 1, less = sign ^ overflow;
+    u64 holding = overflow | carry << 1 | zero << 2 | (carry | zero) << 3 | sign << 4 |
+                  parity << 5 | less << 6 | (less | zero) << 7;
+
+    /* An odd code is the opposite of the even one before it. */
+    return ((holding >> (code >> 1)) ^ code) & 1;
+}
+
+static __always_inline u64 thread_pointer_of(u64 task)
+{
+    return read_u64(task + OFFSET_task_struct__thread + OFFSET_thread_struct__fsbase);
 }

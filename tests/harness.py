@@ -13,6 +13,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from tracer.target.mappings import read_mappings
+from tracer.target.process import Process
+
 ROOT = Path(__file__).parents[1]
 PROGRAMS = ROOT / "tests/programs"
 MEMTRACE = [sys.executable, "-m", "tracer"]
@@ -161,6 +164,13 @@ def trace_heap(*command, options=(), **target_options):
         report = tracer.report()
         assert target.finish() == 0
     return report
+
+
+def libc_code(pid):
+    """It holds a breakpoint for each probe."""
+    process = Process(pid)
+    (code,) = (m for m in read_mappings(process) if m.is_code_file and m.name == "libc.so.6")
+    return process.read(code.start, code.size)
 
 
 def functions(frames):

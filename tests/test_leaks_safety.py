@@ -3,17 +3,10 @@
 import signal
 from pathlib import Path
 
-from harness import Target, Tracer, build, wait_until
+from harness import Target, Tracer, build, libc_code, wait_until
 
 from tracer.heap.overhead import OverheadGuard
-from tracer.target.mappings import read_mappings
-from tracer.target.process import Process, Stat
-
-
-def libc_code(pid):
-    process = Process(pid)
-    (code,) = (m for m in read_mappings(process) if m.is_code_file and m.name == "libc.so.6")
-    return process.read(code.start, code.size)
+from tracer.target.process import Stat
 
 
 def test_a_killed_tracer_leaves_the_code_as_it_was():

@@ -35,7 +35,8 @@ FAMILY = {
 
 
 def totals(report):
-    return tuple(sum(stack[unit] for stack in report["stacks"]) for unit in ("bytes", "count"))
+    heap = [stack for stack in report["stacks"] if stack["source"] == "heap"]
+    return tuple(sum(stack[unit] for stack in heap) for unit in ("bytes", "count"))
 
 
 @pytest.mark.parametrize("flags", [(), ("-static",), ("-no-pie",)], ids=str)
@@ -103,7 +104,7 @@ def test_an_exited_target_shows_everything_with_names():
 
 
 def test_blocks_are_listed_and_stacks_sorted_by_count():
-    report = trace_heap(build("family.c"), options=("-a", "--sort", "count"))
+    report = trace_heap(build("family.c"), options=("-a", "--sort", "count", "--no-scan"))
     counts = [stack["count"] for stack in report["stacks"]]
     assert counts == sorted(counts, reverse=True)
     (stack,) = stacks_with(report, "by_valloc")

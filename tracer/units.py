@@ -36,6 +36,10 @@ def format_size(size: float) -> str:
     return f"{size:.1f} {unit}"
 
 
+def format_change(size: float) -> str:
+    return ("+" if size > 0 else "") + format_size(size)
+
+
 def format_duration(seconds: float) -> str:
     if seconds < 0.00001:
         return f"{seconds * 1e6:.1f} us"

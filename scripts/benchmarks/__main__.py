@@ -4,7 +4,7 @@ import importlib
 import platform
 import sys
 
-BENCHMARKS = ("heap", "startup", "scale", "calls", "forks")
+BENCHMARKS = ("heap", "startup", "scale", "allocators", "scan", "calls", "forks")
 
 chosen = sys.argv[1:] or BENCHMARKS
 if unknown := set(chosen) - set(BENCHMARKS):

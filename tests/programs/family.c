@@ -5,6 +5,10 @@
 #include <malloc.h>
 #include <stdint.h>
 
+#ifndef __GLIBC__
+#define pvalloc valloc
+#endif
+
 static volatile size_t huge = SIZE_MAX / 2, zero;
 static void *volatile null;
 

@@ -6,7 +6,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#define NOINLINE __attribute__((noinline, noclone))
+#define NOINLINE __attribute__((noipa))
 #define NO_TAIL_CALL __asm__ volatile("" ::: "memory")
 #define CHECK(condition) ((condition) ? (void)0 : (say("failed: " #condition), _exit(9)))
 
@@ -40,6 +40,15 @@ static inline int pause_at(const char *word)
 
     say(word);
     return read(0, &answer, 1) == 1;
+}
+
+/* Overwrites the stale pointers that earlier calls left below the stack pointer. */
+NOINLINE static void scrub_stack(void)
+{
+    char area[16384];
+
+    memset(area, 0, sizeof area);
+    keep(area);
 }
 
 static inline double seconds(void)

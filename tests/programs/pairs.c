@@ -3,6 +3,12 @@
 
 #include <pthread.h>
 
+#ifdef OPERATORS
+#define malloc _Znwm
+#define free _ZdlPv
+void *malloc(size_t), free(void *);
+#endif
+
 static long depth, pairs;
 
 NOINLINE static void descend(long levels)

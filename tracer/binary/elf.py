@@ -8,6 +8,7 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from elftools.elf.structs import ELFStructs
 
 from tracer.binary.symbols import SymbolTable
@@ -17,6 +18,8 @@ _MAX_HEADERS = 4096
 _MAGIC = b"\x7fELF\x02\x01"
 _PF_X, _PF_W = 1, 2
 _NT_GNU_BUILD_ID = 3
+_RELOCATION = np.dtype([("address", "<u8"), ("type", "<u4"), ("symbol", "<u4"), ("addend", "<i8")])
+_R_GLOB_DAT, _R_JUMP_SLOT = 6, 7
 
 
 class MalformedElf(Exception):
@@ -152,6 +155,15 @@ class ElfFile:
     def symbols(self) -> SymbolTable:
         """Empty if the file was stripped."""
         return self._symbol_table(".symtab")
+
+    @functools.cached_property
+    def imports(self) -> dict[int, str]:
+        """The symbol that the loader puts into each slot of the global offset table."""
+        relocations = self.contents(".rela.plt") + self.contents(".rela.dyn")
+        entries = np.frombuffer(relocations, _RELOCATION, len(relocations) // _RELOCATION.itemsize)
+        slots = entries[np.isin(entries["type"], (_R_GLOB_DAT, _R_JUMP_SLOT))]
+        names = self.exports.names_of(slots["symbol"])
+        return dict(zip(slots["address"].tolist(), names, strict=True))
 
     @functools.cached_property
     def _sections(self) -> list[tuple[str, Region]]:

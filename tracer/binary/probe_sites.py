@@ -20,7 +20,7 @@ from tracer.binary.symbols import Symbol
 ARGUMENT_REGISTERS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
 
 # push reg, a relative jump or call, a conditional jump, or the one-byte nop.
-_EMULATED = re.compile(
+EMULATED = re.compile(
     rb"\x41?[\x50-\x57]|[\xeb\x70-\x7f].|(?:[\xe8\xe9]|\x0f[\x80-\x8f]).{4}|\x90", re.DOTALL
 )
 _MAX_OPENING_BYTES = 96
@@ -76,7 +76,7 @@ def _first_emulated(
     body = elf.read_at(function.address, min(function.size or 16, _MAX_FUNCTION_BYTES))
     holds = {ARGUMENT_REGISTERS[number]: number for number in arguments}
     for instruction in decoder().disasm(body[:_MAX_OPENING_BYTES], function.address):
-        if _EMULATED.fullmatch(instruction.bytes):
+        if EMULATED.fullmatch(instruction.bytes):
             registers = {number: register for register, number in holds.items()}
             is_entry = instruction.address == function.address
             if len(registers) == len(arguments) and (
@@ -88,18 +88,20 @@ def _first_emulated(
             ):
                 return ProbeSite(instruction.address, True, registers)
             return None
-        written = {_whole(instruction.reg_name(each)) for each in instruction.regs_access()[1]}
+        written = {
+            whole_register(instruction.reg_name(each)) for each in instruction.regs_access()[1]
+        }
         # A return probe takes the return address from the top of the stack.
         if _LEAVES_THE_OPENING & set(instruction.groups) or (probes_return and "rsp" in written):
             return None
-        copied = holds.get(_copied_register(instruction))
+        copied = holds.get(copied_register(instruction))
         holds = {register: number for register, number in holds.items() if register not in written}
         if copied is not None:
             holds[instruction.reg_name(instruction.operands[0].reg)] = copied
     return None
 
 
-def _copied_register(instruction: Any) -> str:
+def copied_register(instruction: Any) -> str:
     """The source of a 64-bit move between registers."""
     if instruction.id == x86.X86_INS_MOV:
         target, source = instruction.operands
@@ -108,7 +110,7 @@ def _copied_register(instruction: Any) -> str:
     return ""
 
 
-def _whole(register: str) -> str:
+def whole_register(register: str) -> str:
     """The 64-bit register that this one is a part of."""
     if part := re.fullmatch(r"(r\d+)[dwb]?", register):
         return part[1]

@@ -37,6 +37,8 @@ class SymbolTable:
         return len(self._defined) > 0
 
     def find(self, name: str) -> Symbol | None:
+        if name.encode(errors="surrogateescape") not in self._names:
+            return None
         return next(iter(self.matching(re.escape(name))), None)
 
     def matching(self, pattern: str) -> list[Symbol]:
@@ -50,9 +52,13 @@ class SymbolTable:
         hits = self._defined[np.isin(self._defined["name"], starts)]
         return [self._symbol(entry) for entry in hits]
 
-    def name_of(self, index: int) -> str:
-        """The name of an entry, defined or not, as relocations count them."""
-        return self._symbol(self._all[index]).name if index < len(self._all) else ""
+    def names_of(self, indexes: NDArray[Any]) -> list[str]:
+        """The names of entries, defined or not, as relocations count them."""
+        if not len(self._all):
+            return [""] * len(indexes)
+        return [
+            self._name(start) for start in self._all["name"].take(indexes, mode="clip").tolist()
+        ]
 
     def covering(self, address: int) -> Symbol | None:
         """Only a symbol whose extent holds the address; a merely nearby one would mislead."""
@@ -75,10 +81,13 @@ class SymbolTable:
         ordered = sized[np.argsort(sized["address"], kind="stable")]
         return ordered, np.ascontiguousarray(ordered["address"])
 
+    def _name(self, start: int) -> str:
+        end = self._names.find(b"\0", start, start + _MAX_NAME_BYTES)
+        name = self._names[start : end if end >= 0 else start + _MAX_NAME_BYTES]
+        return name.partition(b"@")[0].decode(errors="replace")
+
     def _symbol(self, entry: Any) -> Symbol:
-        start = int(entry["name"])
-        name = self._names[start : start + _MAX_NAME_BYTES].partition(b"\0")[0].partition(b"@")[0]
-        return Symbol(name.decode(errors="replace"), int(entry["address"]), int(entry["size"]))
+        return Symbol(self._name(int(entry["name"])), int(entry["address"]), int(entry["size"]))
 
 
 def _preference(symbol: Symbol) -> tuple[int, int, int, str]:

@@ -27,9 +27,12 @@ class UnwindTable:
     words: NDArray[np.uint64]
 
     def rule_at(self, offset: int) -> int:
-        starts = self.words[: self.rows] & np.uint64(0xFFFFFFFF)
-        row = self.words[starts.searchsorted(np.uint64(offset), "right") - 1]
+        row = self.words[self._starts.searchsorted(np.uint64(offset), "right") - 1]
         return int(self.words[self.rows + (int(row) >> 32)])
+
+    @functools.cached_property
+    def _starts(self) -> NDArray[np.uint64]:
+        return self.words[: self.rows] & np.uint64(0xFFFFFFFF)
 
 
 def load_table(elf: ElfFile) -> UnwindTable:

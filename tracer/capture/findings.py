@@ -12,3 +12,16 @@ COMMANDS: dict[type, str] = {
     SpinsCapture: "spin",
     CallsCapture: "syscalls",
 }
+
+
+def has_findings(capture: Capture) -> bool:
+    """What --check fails on."""
+    match capture:
+        case HeapCapture():
+            return any(holder.lost_count for holder in capture.holders)
+        case ForksCapture():
+            return bool(capture.crashes)
+        case SpinsCapture():
+            return bool(capture.spins)
+        case CallsCapture():
+            return bool(capture.double_closes)

@@ -23,8 +23,70 @@ class Holder:
     count: int
     # The allocator's function that the innermost frame called.
     allocated_by: str | None = None
+    # "heap", "mmap", "go" or "faults".
     source: str = "heap"
+    # These are None where no scan was made. The indirect bytes are a part of the lost ones.
+    lost_bytes: int | None = None
+    lost_count: int | None = None
+    indirect_bytes: int | None = None
+    held_by: str | None = None
+    is_growing: bool = False
+    # Only if the trace was long enough to tell.
+    bytes_per_hour: int | None = None
+    # For a mapping: how much of it is in memory or swap.
+    resident_bytes: int | None = None
+    # For a sampled figure: the standard error of `bytes`.
+    error_bytes: int | None = None
     blocks: tuple[Block, ...] = ()
+
+    @property
+    def verdict(self) -> str:
+        return "lost" if self.lost_count else "growing" if self.is_growing else "steady"
+
+    @property
+    def weight(self) -> int:
+        """The memory that it really takes."""
+        return self.bytes if self.resident_bytes is None else self.resident_bytes
+
+
+@dataclass(frozen=True)
+class Scan:
+    bytes: int
+    seconds: float
+    longest_pause: float
+    # Whether it saw the process at one instant.
+    is_exact: bool
+    # Whether stale pointers in free blocks may have hidden lost ones.
+    is_lower_bound: bool
+
+
+@dataclass(frozen=True)
+class Resident:
+    """A process's memory as the kernel counts it, in bytes."""
+
+    anonymous: int
+    file: int
+    shared: int
+    swap: int
+
+    @property
+    def rss(self) -> int:
+        return self.anonymous + self.file + self.shared
+
+
+@dataclass(frozen=True)
+class Moment:
+    time: float
+    heap_bytes: int
+    resident: Resident
+
+
+@dataclass(frozen=True)
+class Peak:
+    bytes: int
+    time: float
+    # The stacks that held the most then.
+    holders: tuple[Holder, ...]
 
 
 @dataclass(frozen=True)
@@ -40,6 +102,18 @@ class HeapActivity:
     # Held at the end, but left out for being younger than --older.
     young_bytes: int = 0
     young_count: int = 0
+    scan: Scan | None = None
+    # Completes "Not scanned, because ...".
+    not_scanned: str | None = None
+    peak: Peak | None = None
+    history: tuple[Moment, ...] = ()
+
+
+@dataclass(frozen=True)
+class Suppressed:
+    rule: str
+    bytes: int
+    count: int
 
 
 @dataclass(frozen=True)
@@ -52,3 +126,4 @@ class HeapCapture:
     max_size: int | None = None
     # Whether tracing was stopped early because it cost a target too much.
     overloaded: bool = False
+    suppressed: tuple[Suppressed, ...] = ()

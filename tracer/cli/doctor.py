@@ -42,11 +42,12 @@ def doctor() -> None:
 
 def _try_probes() -> Iterator[tuple[str, str]]:
     from tracer import cache
+    from tracer.heap.tables import HEAP_FILES
     from tracer.kernel.calibration import measure_traps, return_probes_pass_seccomp
     from tracer.kernel.programs import PERF_UPROBE
     from tracer.kernel.tracing import Kernel
 
-    with contextlib.closing(Kernel(["heap.c"])) as kernel:
+    with contextlib.closing(Kernel(HEAP_FILES)) as kernel:
         programs = kernel.programs
         programs.load("on_return", PERF_UPROBE)
         programs.attach_tracepoint("sched_process_exit", "on_exit")

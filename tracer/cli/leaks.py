@@ -1,10 +1,20 @@
 """`memtrace leaks`."""
 
 import math
+import re
+from pathlib import Path
 
 import click
 
-from tracer.cli.options import DURATION, SIZE, Parsed, TraceOptions, trace_command, view_options
+from tracer.cli.options import (
+    DURATION,
+    SIZE,
+    Parsed,
+    TraceOptions,
+    suppress_option,
+    trace_command,
+    view_options,
+)
 
 
 def _parse_overhead(text: str) -> float:
@@ -15,6 +25,14 @@ def _parse_overhead(text: str) -> float:
     if not percent > 0:
         raise ValueError(f"{text!r} is not a share of a CPU. Write it like 20, 20% or off.")
     return percent / 100
+
+
+def _parse_function(text: str) -> tuple[str, int]:
+    """Returns the name, and the argument's position from 0."""
+    match = re.fullmatch(r"([^:\s]+)(?::([1-6]))?", text)
+    if not match:
+        raise ValueError(f"{text!r} is not a symbol. Write it like pool_alloc, or pool_alloc:2.")
+    return match[1], int(match[2] or 1) - 1
 
 
 @trace_command()
@@ -36,6 +54,24 @@ def _parse_overhead(text: str) -> float:
     "--symbols-prefix", default="", metavar="TEXT", help="The prefix of its functions, such as je_."
 )
 @click.option(
+    "--alloc-fn",
+    "alloc_fns",
+    type=Parsed("name[:n]", _parse_function),
+    multiple=True,
+    help="A function of the program's own pool, and which argument is the size (default: 1).",
+)
+@click.option(
+    "--free-fn",
+    "free_fns",
+    type=Parsed("name[:n]", _parse_function),
+    multiple=True,
+    help="The function that frees for it, and which argument is the block (default: 1).",
+)
+@click.option("-f", "--follow", is_flag=True, help="Trace the children that it forks, too.")
+@click.option("--pause", is_flag=True, help="Stop the process for the whole of the final scan.")
+@click.option("--no-scan", is_flag=True, help="Do not look for lost memory.")
+@suppress_option
+@click.option(
     "--max-overhead",
     type=Parsed("percent|off", _parse_overhead),
     default="50",
@@ -53,9 +89,15 @@ def leaks(
     show_allocs: bool,
     obj: str | None,
     symbols_prefix: str,
+    alloc_fns: tuple[tuple[str, int], ...],
+    free_fns: tuple[tuple[str, int], ...],
+    follow: bool,
+    pause: bool,
+    no_scan: bool,
+    suppress: tuple[Path, ...],
     max_overhead: float,
 ) -> None:
-    """Show which code holds the memory that a process allocates.
+    """Show which code holds memory, and whether that is lost, growing or steady.
 
     \b
     Examples:
@@ -65,20 +107,34 @@ def leaks(
     """
     if min_size is not None and max_size is not None and min_size > max_size:
         raise click.UsageError("--min-size is larger than --max-size, so no block could match.")
+    if pause and no_scan:
+        raise click.UsageError("--pause is for the scan, which --no-scan leaves out.")
+    if free_fns and not alloc_fns:
+        raise click.UsageError("--free-fn needs an --alloc-fn.")
 
+    from tracer.capture.suppressions import read_rules
     from tracer.cli.running import run_trace
     from tracer.heap.allocators import AllocatorChoice
+    from tracer.heap.functions import Signature
     from tracer.heap.investigation import HeapInvestigation, HeapOptions
     from tracer.kernel.requirements import require_tracing
     from tracer.render.view import View
 
-    require_tracing()
-    heap = HeapOptions(
-        AllocatorChoice(obj, symbols_prefix),
-        older / 1000,
-        min_size,
-        max_size,
-        show_allocs,
-        max_overhead,
+    pool = (
+        *((name, Signature(size=position, may_throw=True)) for name, position in alloc_fns),
+        *((name, Signature(block=position)) for name, position in free_fns),
     )
+    heap = HeapOptions(
+        AllocatorChoice(obj, symbols_prefix, pool),
+        older=older / 1000,
+        min_size=min_size,
+        max_size=max_size,
+        list_blocks=show_allocs,
+        max_overhead=max_overhead,
+        follow=follow,
+        scan=not no_scan,
+        pause=pause,
+        suppressions=[rule for path in suppress for rule in read_rules(path)],
+    )
+    require_tracing()
     run_trace(options, lambda: HeapInvestigation(heap), View(top, sort), interval=interval)

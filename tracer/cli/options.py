@@ -4,11 +4,14 @@ import functools
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import click
 
 from tracer.units import parse_duration, parse_size
+
+FINDING_STATUS = 3
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -49,6 +52,7 @@ class TraceOptions:
     wait: bool
     duration: float | None
     as_json: bool
+    check: bool
 
     @property
     def has_target(self) -> bool:
@@ -74,6 +78,10 @@ def combine(*decorators: Decorator) -> Decorator:
     return lambda function: functools.reduce(lambda f, d: d(f), reversed(decorators), function)
 
 
+check_option = click.option(
+    "--check", is_flag=True, help="Exit with status 3 if there is a finding."
+)
+
 _shared = combine(
     click.option(
         "-p",
@@ -94,6 +102,7 @@ _shared = combine(
     click.option("--wait", is_flag=True, help="Wait until a process has the name."),
     click.option("-d", "--duration", type=DURATION, help="Stop after this long: 30, 30s, 5m, 18h."),
     click.option("--json", "as_json", is_flag=True, help="Print the final report as JSON."),
+    check_option,
 )
 
 
@@ -104,7 +113,9 @@ def trace_command(*, needs_target: bool = True) -> Callable[[Callable[..., None]
         @functools.wraps(function)
         def run(pids: tuple[tuple[int, ...], ...], **values: Any) -> None:
             context = click.get_current_context()
-            shared = {name: values.pop(name) for name in ("names", "wait", "duration", "as_json")}
+            shared = {
+                name: values.pop(name) for name in ("names", "wait", "duration", "as_json", "check")
+            }
             options = TraceOptions(sum(pids, ()), command=context.meta["command"], **shared)
             if needs_target and not options.has_target:
                 context.fail("Say what to trace: -p PID, -n NAME or -- COMMAND.")
@@ -134,4 +145,12 @@ view_options = combine(
         show_default=True,
         help="Rank stacks by their bytes or by their blocks.",
     ),
+)
+
+suppress_option = click.option(
+    "--suppress",
+    type=click.Path(path_type=Path),
+    multiple=True,
+    metavar="FILE",
+    help="Leave out the stacks that a valgrind or LeakSanitizer suppression file names.",
 )

@@ -5,8 +5,8 @@ import resource
 import time
 from collections.abc import Callable
 
-from tracer.capture.findings import Capture
-from tracer.cli.options import TraceOptions
+from tracer.capture.findings import Capture, has_findings
+from tracer.cli.options import FINDING_STATUS, TraceOptions
 from tracer.cli.terminal import terminal
 from tracer.render.json_report import json_report
 from tracer.render.report import news_text, text_report
@@ -54,3 +54,5 @@ def run_trace(
         terminal.report(
             json_report(capture, view) if options.as_json else [text_report(capture, view)]
         )
+    if options.check and has_findings(capture):
+        raise SystemExit(FINDING_STATUS)

@@ -86,7 +86,7 @@ def _is_inherited_lock(process: Process, wait: Wait, stack: Stack, lineage: Any)
     if fork_handler_index(stack) is not None:
         return True
     # Another process can release a lock in shared memory.
-    if any(m.start <= address < m.end and m.permissions[3] == "s" for m in read_mappings(process)):
+    if any(m.start <= address < m.end and not m.is_private for m in read_mappings(process)):
         return False
     functions = " ".join(frame.function or "" for frame in stack.frames)
     threads = process.threads()

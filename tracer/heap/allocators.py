@@ -1,21 +1,32 @@
 """Which functions a process really allocates with."""
 
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from tracer.binary.symbolizer import Names
 from tracer.binary.symbols import Symbol
 from tracer.errors import MemtraceError
-from tracer.heap.functions import STANDARD, Signature
+from tracer.heap import functions as known
+from tracer.heap.functions import Signature
 from tracer.target.loader import LoadedObject
+
+GLIBC = "glibc"
+_JEMALLOC_PREFIXES = ("je_", "_rjem_", "jemalloc_", "duckdb_je_", "je_arrow_")
+# A function or string that only this allocator has.
+_MARKS = {"mallocx": "jemalloc", "tc_malloc": "tcmalloc", "mi_malloc": "mimalloc"}
+_GLIBC_MARKS = ("gnu_get_libc_version", "main_arena")
 
 
 @dataclass(frozen=True)
 class Allocator:
-    name: str
+    # None for functions that are probed, and are not worth a mention.
+    name: str | None
     owner: LoadedObject
     functions: dict[Symbol, Signature]
 
     def __str__(self) -> str:
-        return f"{self.name} in {self.owner.mapping.name}"
+        return f"{self.name or 'functions'} in {self.owner.mapping.name}"
 
 
 @dataclass(frozen=True)
@@ -24,45 +35,127 @@ class AllocatorChoice:
 
     object_name: str | None = None
     prefix: str = ""
+    # A program's own pool.
+    pool: tuple[tuple[str, Signature], ...] = ()
+
+
+class NoAllocator(MemtraceError):
+    pass
+
+
+class _Symbols:
+    """An object's exports. A program can also have an allocator that it does not export."""
+
+    def __init__(self, owner: LoadedObject, *, whole: bool) -> None:
+        self.owner = owner
+        self._tables = Names(owner.elf, "").tables if whole else [owner.elf.exports]
+
+    def find(self, name: str) -> Symbol | None:
+        return next(filter(None, (table.find(name) for table in self._tables)), None)
+
+    def functions(
+        self, wanted: Mapping[str, Signature], prefix: str = ""
+    ) -> dict[Symbol, Signature]:
+        return {symbol: how for name, how in wanted.items() if (symbol := self.find(prefix + name))}
+
+    def family(self, prefix: str = "") -> str:
+        for mark, family in _MARKS.items():
+            if self.find(prefix + mark) or prefix + "malloc" == mark:
+                return family
+        if any(map(self.find, _GLIBC_MARKS)) and not prefix:
+            return GLIBC
+        is_musl = self.find("__libc_malloc_impl") or self.find("_dl_debug_addr")
+        return "musl" if is_musl and not prefix else f"{prefix}malloc"
 
 
 def find_allocators(
-    label: str, objects: list[LoadedObject], choice: AllocatorChoice
+    label: str, objects: Sequence[LoadedObject], choice: AllocatorChoice
 ) -> list[Allocator]:
-    """A call binds to the first object, in the loader's order, that exports the name."""
+    """The one that malloc binds to comes first."""
     if choice.object_name:
-        objects = _named_objects(label, objects, choice.object_name)
-    unbound = {choice.prefix + name: signature for name, signature in STANDARD.items()}
-    allocators = []
-    for each in objects:
-        is_searched_whole = each is objects[0] and (choice.object_name or len(objects) == 1)
-        functions = {}
-        for name in list(unbound):
-            found = each.elf.exports.find(name)
-            if symbol := found or (is_searched_whole and each.elf.symbols.find(name)):
-                functions[symbol] = unbound.pop(name)
-        if functions:
-            allocators.append(Allocator("glibc", each, functions))
-        if not unbound:
-            break
-    if choice.prefix + "malloc" in unbound:
-        raise MemtraceError(
-            f"{label} has no function named {choice.prefix}malloc.",
-            "If its allocator has a prefix, give that with --symbols-prefix.",
-        )
-    return allocators
-
-
-def _named_objects(label: str, objects: list[LoadedObject], name: str) -> list[LoadedObject]:
-    """Takes a path, a file name, or a library's short name as memleak does: `c` for libc."""
-    short = name.rpartition("/")[2]
-    found = [
-        each
-        for each in objects
-        if each.mapping.name == short
-        or each.mapping.name.startswith((f"{short}.", f"lib{short}.so", f"lib{short}-"))
-    ]
+        objects = [_named_object(label, objects, choice.object_name)]
+    sources = [_Symbols(each, whole=each is objects[0]) for each in objects]
+    found = list(_bound_allocators(sources, choice.prefix))
+    if not choice.prefix:
+        found += [each for source in sources for each in _side_allocators(source)]
+    if choice.pool:
+        found += _pools(label, objects, dict(choice.pool))
     if not found:
-        mapped = ", ".join(each.mapping.name for each in objects[:12])
-        raise MemtraceError(f"{label} has not mapped {name}.", f"Give -O one of: {mapped}.")
-    return found[:1]
+        raise NoAllocator(
+            f"{label} has no function named {choice.prefix}malloc.",
+            "If it is static and stripped, install its debug symbols; if its allocator has a "
+            "prefix, "
+            "give --symbols-prefix. `memtrace rss --stacks` works with any allocator.",
+        )
+    # The C library comes after any allocator that wraps its mmap.
+    for source in reversed(sources):
+        if source.find("munmap") and (source.family() in (GLIBC, "musl") or len(sources) == 1):
+            found.append(Allocator(None, source.owner, source.functions(known.MAPPING)))
+            break
+    return found
+
+
+def _bound_allocators(sources: Sequence[_Symbols], prefix: str) -> Iterator[Allocator]:
+    """A call binds to the first object, in the loader's order, that exports the name."""
+    unbound = known.STANDARD | known.JEMALLOC | known.OPERATORS
+    for source in sources:
+        functions = source.functions(unbound, prefix)
+        is_allocator = source.find(prefix + "malloc") is not None
+        family = source.family(prefix) if is_allocator else None
+        # Any other operator new calls malloc.
+        own = {
+            s: how
+            for s, how in functions.items()
+            if s.name not in known.OPERATORS or family in _MARKS.values()
+        }
+        if own and (is_allocator or source is not sources[0]):
+            yield Allocator(
+                family if prefix + "malloc" in {s.name for s in own} else None, source.owner, own
+            )
+        exported: Callable[[str], Symbol | None] = source.owner.elf.exports.find
+        unbound = {name: how for name, how in unbound.items() if not exported(prefix + name)}
+
+
+def _side_allocators(source: _Symbols) -> Iterator[Allocator]:
+    """Those that a program calls by names of their own."""
+    for prefix in _JEMALLOC_PREFIXES:
+        if source.find(f"{prefix}mallocx"):
+            yield Allocator(
+                "jemalloc", source.owner, source.functions(known.STANDARD | known.JEMALLOC, prefix)
+            )
+    for mark, functions in (("tc_malloc", known.TCMALLOC), ("mi_malloc", known.MIMALLOC)):
+        if source.find(mark):
+            yield Allocator(
+                None if source.find("malloc") else _MARKS[mark],
+                source.owner,
+                source.functions(functions),
+            )
+    # From GLib 2.76 a slice is a call of malloc, and G_SLICE is gone.
+    if source.find("g_slice_alloc") and b"always-malloc" in source.owner.elf.contents(".rodata"):
+        yield Allocator("slices", source.owner, source.functions(known.GLIB_SLICES))
+
+
+def _pools(
+    label: str, objects: Sequence[LoadedObject], wanted: dict[str, Signature]
+) -> Iterator[Allocator]:
+    for each in objects:
+        if wanted and (functions := _Symbols(each, whole=True).functions(wanted)):
+            yield Allocator("a pool", each, functions)
+            wanted = {
+                name: how for name, how in wanted.items() if name not in {s.name for s in functions}
+            }
+    if wanted:
+        raise MemtraceError(
+            f"{label} has no function named {' or '.join(wanted)}.",
+            "Give the name as `nm` shows it: mangled, for C++. An inlined function has none.",
+        )
+
+
+def _named_object(label: str, objects: Sequence[LoadedObject], name: str) -> LoadedObject:
+    """Takes a path, a file name, or a library's short name as memleak does: `c` for libc."""
+    short = re.escape(name.rpartition("/")[2])
+    for each in objects:
+        if re.fullmatch(rf"{short}(\..*)?|lib{short}(\.so|-).*", each.mapping.name):
+            return each
+    mapped = ", ".join(each.mapping.name for each in objects[:12])
+    raise MemtraceError(f"{label} has not mapped {name}.", f"Give -O one of: {mapped}.")

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from tracer.abi import const
+
 
 @dataclass(frozen=True)
 class Signature:
@@ -13,27 +15,93 @@ class Signature:
     count: int | None = None
     # Where the call stores the new block, if it does not return it.
     result: int | None = None
+    may_throw: bool = False
+    # It frees a linked list, and `count` is the offset of the link.
+    frees_chain: bool = False
+    shape: int = const.SHAPE_HEAP
 
     @property
     def arguments(self) -> list[int]:
         return [at for at in (self.block, self.size, self.count, self.result) if at is not None]
 
     @property
-    def allocates(self) -> bool:
+    def returns(self) -> bool:
+        """Whether its result matters."""
         return self.size is not None
 
 
-FREE = Signature(block=0)
+def _each(names: str, signature: Signature) -> dict[str, Signature]:
+    return dict.fromkeys(names.split(), signature)
+
+
+_FREE, _MALLOC, _CALLOC = Signature(block=0), Signature(size=0), Signature(count=0, size=1)
+_REALLOC, _REALLOC_ARRAY = Signature(block=0, size=1), Signature(block=0, count=1, size=2)
+_NEW = Signature(size=0, may_throw=True)
 
 STANDARD = {
-    "malloc": Signature(size=0),
-    "calloc": Signature(count=0, size=1),
-    "realloc": Signature(block=0, size=1),
-    "reallocarray": Signature(block=0, count=1, size=2),
+    "malloc": _MALLOC,
+    "calloc": _CALLOC,
+    "realloc": _REALLOC,
+    "reallocarray": _REALLOC_ARRAY,
     "posix_memalign": Signature(result=0, size=2),
-    "aligned_alloc": Signature(size=1),
-    "memalign": Signature(size=1),
-    "valloc": Signature(size=0),
-    "pvalloc": Signature(size=0),
-    "free": FREE,
+    **_each("aligned_alloc memalign", Signature(size=1)),
+    **_each("valloc pvalloc", _MALLOC),
+    **_each("free cfree free_sized free_aligned_sized", _FREE),
+}
+
+_ALIGNED, _NOTHROW = "St11align_val_t", "RKSt9nothrow_t"
+_OPERATOR_SUFFIXES = ("", _ALIGNED, _NOTHROW, _ALIGNED + _NOTHROW)
+OPERATORS = {
+    **{f"_Zn{form}m{suffix}": _NEW for form in "wa" for suffix in _OPERATOR_SUFFIXES},
+    **{
+        f"_Zd{form}Pv{suffix}": _FREE
+        for form in "la"
+        for suffix in (*_OPERATOR_SUFFIXES, "m", f"m{_ALIGNED}")
+    },
+}
+
+# These take the prefix that jemalloc was built with.
+JEMALLOC = {"mallocx": _MALLOC, "rallocx": _REALLOC, **_each("dallocx sdallocx", _FREE)}
+
+TCMALLOC = {
+    **{f"tc_{name}": signature for name, signature in STANDARD.items()},
+    "tc_malloc_skip_new_handler": _MALLOC,
+    **{
+        f"tc_new{a}{b}{c}": _NEW
+        for a in ("", "array")
+        for b in ("", "_aligned")
+        for c in ("", "_nothrow")
+    },
+    **{
+        f"tc_delete{array}{form}": _FREE
+        for array in ("", "array")
+        for form in ("", "_sized", "_nothrow", "_aligned", "_sized_aligned", "_aligned_nothrow")
+    },
+}
+
+# mi_heap_* is left out: mi_heap_destroy frees a whole heap, with no call for each block.
+MIMALLOC = {
+    **{f"mi_{name}": signature for name, signature in STANDARD.items()},
+    **_each(
+        "mi_zalloc mi_malloc_small mi_zalloc_small mi_malloc_aligned mi_zalloc_aligned", _MALLOC
+    ),
+    **_each("mi_malloc_aligned_at mi_zalloc_aligned_at", _MALLOC),
+    **_each("mi_mallocn mi_calloc_aligned mi_calloc_aligned_at", _CALLOC),
+    **_each("mi_rezalloc mi_realloc_aligned mi_realloc_aligned_at mi_rezalloc_aligned", _REALLOC),
+    **_each("mi_reallocn mi_recalloc mi_recalloc_aligned", _REALLOC_ARRAY),
+    **_each("mi_free_size mi_free_aligned mi_free_size_aligned", _FREE),
+    **_each("mi_new mi_new_nothrow mi_new_aligned mi_new_aligned_nothrow", _NEW),
+    "mi_new_n": Signature(count=0, size=1, may_throw=True),
+}
+
+GLIB_SLICES = {
+    "g_slice_alloc": _MALLOC,
+    "g_slice_free1": Signature(block=1),
+    "g_slice_free_chain_with_offset": Signature(block=1, count=2, frees_chain=True),
+}
+
+MAPPING = {
+    "mmap": Signature(size=1, count=3, shape=const.SHAPE_MAP),
+    "mremap": Signature(block=0, count=1, size=2, shape=const.SHAPE_REMAP),
+    "munmap": Signature(block=0, size=1, shape=const.SHAPE_UNMAP),
 }

@@ -1,61 +1,224 @@
-"""Adds up outstanding blocks by the stack that allocated them."""
+"""Adds up what a process holds by the stack that allocated it, and judges each stack."""
 
+import contextlib
+import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from tracer.capture.heap import Block, Holder
-from tracer.heap.tables import Blocks, sum_by
+from tracer.capture.heap import Block, Holder, Peak
+from tracer.capture.stacks import Stack
+from tracer.capture.trend import LEAST_SECONDS_FOR_RATE, growth_per_second
+from tracer.heap.probes import Function
+from tracer.heap.tables import Blocks
+from tracer.heap.traced import Sample, TracedHeap
 from tracer.kernel.maps import Records
 from tracer.stacks.collector import StackCollector
+from tracer.target.memory import PAGE, open_pagemap, pages_in_use
+
+_ALLOCATOR_LIBRARY = re.compile(r"lib(je|tc|mi)malloc")
+_PEAK_HOLDERS = 20
+_MAX_ROOTS_NAMED = 200
 
 
-@dataclass(frozen=True)
-class OriginNames:
-    """What turns the key of an origin into a stack and a function."""
-
-    keys: Records
-    origins: Records
-    stacks: StackCollector
-    functions: Sequence[str]
+def sum_by(groups: Records, values: Records, count: int) -> list[int]:
+    """Like np.bincount with weights, but exact for integers."""
+    totals = np.zeros(count, np.int64)
+    np.add.at(totals, groups, values.astype(np.int64))
+    result: list[int] = totals.tolist()
+    return result
 
 
-def holders_of(
-    pid: int, blocks: Blocks, names: OriginNames, now: int, *, listed: bool
-) -> list[Holder]:
-    keys, origin_of_block = np.unique(blocks.origin, return_inverse=True)
-    described = dict(
-        zip(names.keys.tolist(), names.origins[["stack", "function"]].tolist(), strict=True)
-    )
-    origins = [described.get(key, (0, None)) for key in keys.tolist()]
-    stacks = names.stacks.named([names.stacks.raw(stack) for stack, _ in origins])
+class Grouping:
+    """Some origins, merged by stack: a walk that was finished later has an id of its own."""
 
-    # Walks that were finished later have ids of their own, and can turn out to be one stack.
-    numbers: dict[tuple[int, int | None], int] = {}
-    group_of_origin = [
-        numbers.setdefault((id(stack), function), len(numbers))
-        for stack, (_, function) in zip(stacks, origins, strict=True)
-    ]
-    groups = np.array(group_of_origin, np.int64)[origin_of_block]
-    sizes = sum_by(groups, blocks.size, len(numbers)).tolist()
-    counts = np.bincount(groups, minlength=len(numbers)).tolist()
-    members: list[list[Block]] = [[] for _ in numbers] if listed else []
-    if listed:
-        ages = (now - blocks.time.astype(np.int64)) / 1e9
-        columns = (groups.tolist(), blocks.address.tolist(), blocks.size.tolist(), ages.tolist())
-        for group, address, size, age in sorted(zip(*columns, strict=True)):
-            members[group].append(Block(address, size, round(age, 3)))
-
-    by_identity = {id(stack): stack for stack in stacks}
-    return [
-        Holder(
-            pid,
-            by_identity[stack],
-            sizes[group],
-            counts[group],
-            None if function is None else names.functions[function],
-            blocks=tuple(members[group]) if listed else (),
+    def __init__(self, ledger: "Ledger", origins: Records) -> None:
+        self._keys, inverse = np.unique(origins, return_inverse=True)
+        described = ledger.describe(self._keys)
+        numbers: dict[tuple[int, str | None], int] = {}
+        self._group_of_key = np.array(
+            [numbers.setdefault((id(stack), name), len(numbers)) for stack, name in described],
+            np.int64,
         )
-        for (stack, function), group in numbers.items()
-    ]
+        self.of_item = self._group_of_key[inverse]
+        self.groups = list({(id(stack), name): (stack, name) for stack, name in described}.values())
+
+    def sums(self, values: Records) -> list[int]:
+        return sum_by(self.of_item, values, len(self.groups))
+
+    def growth(
+        self, times: Sequence[float], samples: Sequence[Sample]
+    ) -> list[tuple[bool, int | None]]:
+        """Whether each group grows, and by how many bytes an hour."""
+        sizes = np.zeros((len(self.groups), len(samples)), np.int64)
+        for column, sample in enumerate(samples):
+            if len(sample.origins):
+                index = np.minimum(sample.origins.searchsorted(self._keys), len(sample.origins) - 1)
+                found = sample.origins[index] == self._keys
+                np.add.at(sizes[:, column], self._group_of_key[found], sample.sizes[index[found]])
+        has_rate = times[-1] - times[0] >= LEAST_SECONDS_FOR_RATE
+        rates = growth_per_second(times, sizes).tolist()
+        return [(rate > 0, round(rate * 3600) if rate and has_rate else None) for rate in rates]
+
+
+class Ledger:
+    """One reading of the kernel's origins, for one process."""
+
+    def __init__(
+        self,
+        heap: TracedHeap,
+        origins: tuple[Records, Records],
+        stacks: StackCollector,
+        functions: Sequence[Function],
+        elapsed: float,
+    ) -> None:
+        self._heap = heap
+        self._keys, self._origins = origins
+        self._stacks = stacks
+        self._functions = functions
+        self.last_sample = elapsed, heap.sample(*origins)
+        self._times = [*heap.samples.times, elapsed]
+        self._samples = [*heap.samples.values, self.last_sample[1]]
+
+    def describe(self, keys: Records) -> list[tuple[Stack, str | None]]:
+        index = np.minimum(self._keys.searchsorted(keys), max(0, len(self._keys) - 1))
+        if not len(self._keys):
+            return [(stack, None) for stack in self._stacks.named([None] * len(keys))]
+        is_known, origins = (self._keys[index] == keys).tolist(), self._origins[index]
+        raw = self._stacks.raw
+        stacks = self._stacks.named(
+            [
+                raw(s) if k else None
+                for s, k in zip(origins["stack"].tolist(), is_known, strict=True)
+            ]
+        )
+        names = [
+            self._functions[f].name if k else None
+            for f, k in zip(origins["function"].tolist(), is_known, strict=True)
+        ]
+        return list(zip(stacks, names, strict=True))
+
+    def heap_holders(
+        self, blocks: Blocks, shown: Records, now: int, *, listed: bool
+    ) -> list[Holder]:
+        reachability, blocks = self._heap.reachability, blocks.where(shown)
+        grouping = Grouping(self, blocks.origin)
+        count = len(grouping.groups)
+        unknown: list[Any] = [None] * count
+        lost_bytes = lost_count = indirect_bytes = unknown
+        if reachability:
+            lost = reachability.lost[shown]
+            lost_bytes, lost_count = grouping.sums(blocks.size * lost), grouping.sums(lost)
+            indirect_bytes = grouping.sums(blocks.size * reachability.indirect[shown])
+        columns = zip(
+            grouping.groups,
+            grouping.sums(blocks.size),
+            np.bincount(grouping.of_item, minlength=count).tolist(),
+            lost_bytes,
+            lost_count,
+            indirect_bytes,
+            self._roots(grouping, blocks, shown) if reachability else unknown,
+            grouping.growth(self._times, self._samples),
+            _listed(grouping, blocks, now) if listed else [()] * count,
+            strict=True,
+        )
+        pid = self._heap.process.pid
+        return [
+            Holder(
+                pid,
+                stack,
+                size,
+                n,
+                name,
+                "heap",
+                lost,
+                lost_n,
+                indirect,
+                root,
+                grows,
+                rate,
+                blocks=members,
+            )
+            for (stack, name), size, n, lost, lost_n, indirect, root, (
+                grows,
+                rate,
+            ), members in columns
+        ]
+
+    def mapping_holders(self, newest: int) -> list[Holder]:
+        ranges = [each for each in self._heap.ranges.all if each.time <= newest]
+        grouping = Grouping(self, np.array([each.origin for each in ranges], np.uint64))
+        resident: list[Any] = [None] * len(grouping.groups)
+        with contextlib.suppress(OSError), open_pagemap(self._heap.process) as pagemap:
+            pages = [sum(map(len, pages_in_use(pagemap, each.start, each.end))) for each in ranges]
+            resident = grouping.sums(np.array(pages, np.int64) * PAGE)
+        columns = zip(
+            grouping.groups,
+            grouping.sums(np.array([each.end - each.start for each in ranges], np.int64)),
+            grouping.sums(np.ones(len(ranges))),
+            grouping.growth(self._times, self._samples),
+            resident,
+            strict=True,
+        )
+        return [
+            Holder(
+                self._heap.process.pid,
+                stack,
+                size,
+                count,
+                name,
+                "mmap",
+                is_growing=grows,
+                bytes_per_hour=rate,
+                resident_bytes=used,
+            )
+            for (stack, name), size, count, (grows, rate), used in columns
+            # What an allocator maps for itself is counted as its blocks.
+            if not (stack.frames and _ALLOCATOR_LIBRARY.match(stack.frames[0].module))
+        ]
+
+    def peak(self, level: Any, started: int) -> Peak | None:
+        """Takes a struct heap_level."""
+        origins = self._origins
+        sizes = np.where(origins["peak"] == level.peak, origins["bytes_at_peak"], origins["bytes"])
+        sizes[origins["image"] != self._heap.image] = 0
+        largest = np.argsort(-sizes)[: 50 * _PEAK_HOLDERS]
+        largest = largest[sizes[largest] > 0]
+        grouping = Grouping(self, self._keys[largest])
+        holders = [
+            Holder(self._heap.process.pid, stack, size, 0, name)
+            for (stack, name), size in zip(
+                grouping.groups, grouping.sums(sizes[largest]), strict=True
+            )
+        ]
+        holders.sort(key=lambda holder: -holder.bytes)
+        seconds = max(0, level.peak_time - started) / 1e9
+        return Peak(level.peak, seconds, tuple(holders[:_PEAK_HOLDERS])) if level.peak else None
+
+    def _roots(self, grouping: Grouping, blocks: Blocks, shown: Records) -> list[str | None]:
+        """What holds the oldest kept block of each of the largest groups."""
+        assert self._heap.reachability
+        held_by, describe = (
+            self._heap.reachability.held_by[shown],
+            self._heap.reachability.describe_root,
+        )
+        kept = np.flatnonzero(held_by)
+        oldest = np.full(len(grouping.groups), np.iinfo(np.uint64).max, np.uint64)
+        np.minimum.at(oldest, grouping.of_item[kept], blocks.time[kept])
+        chosen = kept[blocks.time[kept] == oldest[grouping.of_item[kept]]]
+        roots = np.zeros(len(grouping.groups), np.uint64)
+        roots[grouping.of_item[chosen]] = held_by[chosen]
+        names: list[str | None] = [None] * len(roots)
+        for group in np.argsort(grouping.sums(blocks.size))[::-1][:_MAX_ROOTS_NAMED].tolist():
+            names[group] = describe(int(roots[group])) if roots[group] else None
+        return names
+
+
+def _listed(grouping: Grouping, blocks: Blocks, now: int) -> list[tuple[Block, ...]]:
+    members: list[list[Block]] = [[] for _ in grouping.groups]
+    ages = ((now - blocks.time.astype(np.int64)) / 1e9).round(3)
+    columns = (grouping.of_item, blocks.address, blocks.size, ages)
+    for group, *block in zip(*(column.tolist() for column in columns), strict=True):
+        members[group].append(Block(*block))
+    return list(map(tuple, members))

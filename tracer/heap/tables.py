@@ -1,24 +1,31 @@
 """The kernel's tables of blocks, origins and usage, read as whole arrays."""
 
+import contextlib
 import ctypes
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from tracer.abi import struct
+from tracer.errors import MemtraceError
 from tracer.kernel.maps import Records
 from tracer.kernel.tracing import Kernel
 
+HEAP_FILES = ("blocks.c", "heap.c", "chains.c")
 Usage = dict[str, int]
 NO_USAGE: Usage = {name: 0 for name, _ in struct.heap_usage._fields_}
+
+_SECOND_TABLE_BLOCKS = 2**24
+_GROW_AT_SHARE = 0.7
+_MAX_SINGLE_LOOKUPS = 200_000
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """Outstanding blocks, one column a property."""
+    """Outstanding blocks in the order of their addresses, one column a property."""
 
     address: Records
-    image: Records
     size: Records
     time: Records
     origin: Records
@@ -27,23 +34,58 @@ class Blocks:
         return len(self.address)
 
     def where(self, chosen: Records) -> "Blocks":
-        if chosen.all():
+        if chosen.dtype == bool and chosen.all():
             return self
         return Blocks(*(column[chosen] for column in vars(self).values()))
 
 
+NO_BLOCKS = Blocks(*[np.zeros(0, np.uint64)] * 4)
+
+
 class HeapTables:
     def __init__(self, kernel: Kernel) -> None:
+        self._kernel = kernel
         self._maps = kernel.maps
+        self._block_maps = [kernel.maps["blocks"]]
+        self._has_grown = False
 
-    def blocks(self) -> Blocks:
-        keys, values = self._maps["blocks"].read_all(struct.block_key, struct.block)
-        return Blocks(
-            keys["address"], keys["image"], *(values[each] for each in ("size", "time", "origin"))
-        )
+    def blocks(self, image: int) -> Blocks:
+        parts = [[np.zeros(0, np.uint64)] * 4]
+        for table in self._block_maps:
+            for keys, values in table.batches(struct.block_key, struct.block):
+                own = keys["image"] == image
+                columns = (keys["address"], values["size"], values["time"], values["origin"])
+                parts.append([column[own] for column in columns])
+        blocks = Blocks(*map(np.concatenate, zip(*parts, strict=True)))
+        return blocks.where(np.argsort(blocks.address))
+
+    def still_held(self, image: int, blocks: Blocks) -> Records:
+        """A block with the same address and another time is another block."""
+        if len(blocks) > _MAX_SINGLE_LOOKUPS:
+            now = self.blocks(image)
+            if not len(now):
+                return np.zeros(len(blocks), bool)
+            index = np.minimum(now.address.searchsorted(blocks.address), len(now) - 1)
+            held: Records = (now.address[index] == blocks.address) & (
+                now.time[index] == blocks.time
+            )
+            return held
+        times = [
+            self._time_of(struct.block_key(address, image)) for address in blocks.address.tolist()
+        ]
+        return np.asarray(np.array(times, np.uint64) == blocks.time)
 
     def origins(self) -> tuple[Records, Records]:
-        return self._maps["origins"].read_all(ctypes.c_uint64, struct.origin)
+        """In the order of their keys."""
+        keys, values = self._maps["origins"].read_all(ctypes.c_uint64, struct.origin)
+        order = np.argsort(keys)
+        return keys[order], values[order]
+
+    def level(self, image: int) -> Any:
+        return (
+            self._maps["levels"].get(ctypes.c_uint64(image), struct.heap_level)
+            or struct.heap_level()
+        )
 
     def usage(self) -> dict[int, Usage]:
         """By image, summed over the CPUs."""
@@ -54,17 +96,26 @@ class HeapTables:
             for row, image in enumerate(images.tolist())
         }
 
+    def make_room(self, blocks: int) -> None:
+        if not self._has_grown and blocks > _GROW_AT_SHARE * self._block_maps[0].capacity:
+            self._has_grown = True
+            # If there is no memory for it, what does not fit is counted as dropped.
+            with contextlib.suppress(MemtraceError):
+                second = self._kernel.programs.create_map("blocks", _SECOND_TABLE_BLOCKS)
+                self._maps["more_blocks"].set(ctypes.c_uint32(0), ctypes.c_uint32(second.fd))
+                self._block_maps.append(second)
+
     def forget_image(self, image: int) -> None:
-        """Makes room after an exec, which frees everything at once."""
-        keys, _ = self._maps["blocks"].read_all(struct.block_key, struct.block)
-        self._maps["blocks"].delete_all(keys[keys["image"] == image])
+        """Makes room after an exec or an exit, which frees everything at once."""
+        if self.usage().get(image, NO_USAGE)["blocks"]:
+            for table in self._block_maps:
+                keys, _ = table.read_all(struct.block_key, struct.block)
+                table.delete_all(keys[keys["image"] == image])
         origins, values = self.origins()
         self._maps["origins"].delete_all(origins[values["image"] == image])
-        self._maps["usage"].delete(ctypes.c_uint64(image))
+        for name in ("usage", "levels"):
+            self._maps[name].delete(ctypes.c_uint64(image))
 
-
-def sum_by(groups: Records, values: Records, count: int) -> Records:
-    """Like np.bincount with weights, but exact for integers."""
-    totals = np.zeros(count, np.int64)
-    np.add.at(totals, groups, values.astype(np.int64))
-    return totals
+    def _time_of(self, key: Any) -> int:
+        found = filter(None, (table.get(key, struct.block) for table in self._block_maps))
+        return next((int(block.time) for block in found), 0)

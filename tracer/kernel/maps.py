@@ -29,12 +29,12 @@ def _possible_cpus() -> int:
 
 
 class Map:
-    def __init__(self, name: str, spec: dict[str, int]) -> None:
+    def __init__(self, name: str, spec: dict[str, int], inner_fd: int = 0) -> None:
         self.capacity = spec["capacity"]
         self._copies = _possible_cpus() if spec["type"] in _PER_CPU_TYPES else 0
         sizes = (0, 0) if spec["type"] == _RING_BUFFER else (spec["key_size"], spec["value_size"])
-        fields = (spec["type"], *sizes, self.capacity, spec["flags"], name.encode()[:15])
-        self.fd = bpf(Command.MAP_CREATE, attributes("5I8x16s", *fields))
+        fields = (spec["type"], *sizes, self.capacity, spec["flags"], inner_fd, name.encode()[:15])
+        self.fd = bpf(Command.MAP_CREATE, attributes("6I4x16s", *fields))
 
     def close(self) -> None:
         os.close(self.fd)
@@ -69,12 +69,11 @@ class Map:
 
     def read_all(self, key_kind: Any, value_kind: Any) -> tuple[Records, Records]:
         """Every key and value. The values of a per-CPU map have one column a CPU."""
-        keys, values = zip(*self._batches(np.dtype(key_kind), np.dtype(value_kind)), strict=True)
+        keys, values = zip(*self.batches(key_kind, value_kind), strict=True)
         return np.concatenate(keys), np.concatenate(values)
 
-    def _batches(
-        self, key_type: np.dtype[Any], value_type: np.dtype[Any]
-    ) -> Iterator[tuple[Records, Records]]:
+    def batches(self, key_kind: Any, value_kind: Any) -> Iterator[tuple[Records, Records]]:
+        key_type, value_type = np.dtype(key_kind), np.dtype(value_kind)
         room = min(
             self.capacity, max(64, _BATCH_BYTES // value_type.itemsize // (self._copies or 1))
         )

@@ -20,8 +20,8 @@ from tracer.kernel.syscalls import Command, attributes, bpf
 _LOAD_MAP_OPCODE, _PSEUDO_MAP_FD = 0x18, 1
 _VERIFIER_LOG_BYTES = 2**24
 _RECURSION_MISSES_OFFSET = 208
-# The unwinder's tail calls, in the order of `enum stage`.
-_STAGES = ("walk_frames", "defer_walk", "walked")
+# The programs in each array of tail calls. The unwinder's are in the order of `enum stage`.
+_TAIL_CALLS = {"stages": ("walk_frames", "defer_walk", "walked"), "chains": ("free_chain",)}
 # The kernel lends its memory-reading helpers only to programs that declare this.
 _LICENSE = ctypes.create_string_buffer(b"GPL")
 
@@ -49,17 +49,26 @@ class Programs:
         self._code: dict[str, str] = compiled["programs"]
         self._owned = contextlib.ExitStack()
         self._loaded: dict[tuple[str, Hook], int] = {}
-        self._stages: dict[Hook, Map] = {}
+        self._tail_calls: dict[tuple[str, Hook], Map] = {}
         self._links: list[int] = []
-        self.maps = {
-            name: self._create(name)
-            for name, spec in self._specs.items()
-            if spec["type"] != PROGRAM_ARRAY
-        }
+        self.maps: dict[str, Map] = {}
+        for name, spec in sorted(self._specs.items(), key=lambda each: each[1]["type"]):
+            if spec["type"] != PROGRAM_ARRAY:
+                self.maps[name] = self.create_map(name)
 
     def close(self) -> None:
         self.detach()
         self._owned.close()
+
+    def create_map(self, name: str, capacity: int | None = None) -> Map:
+        """Another map like the one of that name. `more_X` is an array of maps like `X`."""
+        spec = self._specs[name] | ({"capacity": capacity} if capacity else {})
+        try:
+            created = Map(name, spec, self.maps[name[5:]].fd if name.startswith("more_") else 0)
+        except OSError as error:
+            raise _refusal(f"create the map {name}", error) from None
+        self._own(created.fd)
+        return created
 
     def load(self, name: str, hook: Hook) -> int:
         """Returns the descriptor of the program, with every stage that it may call in place."""
@@ -106,20 +115,12 @@ class Programs:
         self._owned.callback(os.close, descriptor)
         return descriptor
 
-    def _create(self, name: str) -> Map:
-        try:
-            created = Map(name, self._specs[name])
-        except OSError as error:
-            raise _refusal(f"create the map {name}", error) from None
-        self._own(created.fd)
-        return created
-
-    def _stages_of(self, hook: Hook) -> Map:
-        if hook not in self._stages:
-            self._stages[hook] = stages = self._create("stages")
-            for index, name in enumerate(_STAGES):
-                stages.set(ctypes.c_uint32(index), ctypes.c_uint32(self.load(name, hook)))
-        return self._stages[hook]
+    def _tail_calls_of(self, array: str, hook: Hook) -> Map:
+        if (array, hook) not in self._tail_calls:
+            self._tail_calls[array, hook] = created = self.create_map(array)
+            for index, name in enumerate(_TAIL_CALLS[array]):
+                created.set(ctypes.c_uint32(index), ctypes.c_uint32(self.load(name, hook)))
+        return self._tail_calls[array, hook]
 
     def _link(self, name: str, hook: Hook) -> bytearray:
         """Swaps the descriptors that the maps had in bcc's process for ours."""
@@ -128,7 +129,7 @@ class Programs:
         for at in range(0, len(code), 8):
             if code[at] == _LOAD_MAP_OPCODE and code[at + 1] >> 4 == _PSEUDO_MAP_FD:
                 used = names[struct.unpack_from("i", code, at + 4)[0]]
-                target = self.maps.get(used) or self._stages_of(hook)
+                target = self.maps.get(used) or self._tail_calls_of(used, hook)
                 struct.pack_into("i", code, at + 4, target.fd)
         return code
 

@@ -2,14 +2,14 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from tracer.capture.blame import implicated_module
 from tracer.capture.calls import Call, CallsCapture, DoubleClose
 from tracer.capture.children import Birth, Crash, Fault, ForksCapture, Spin, SpinsCapture
 from tracer.capture.findings import COMMANDS, Capture
-from tracer.capture.heap import HeapCapture, Holder
+from tracer.capture.heap import HeapActivity, HeapCapture, Holder
 from tracer.capture.stacks import Frame, Stack
 from tracer.render.view import View, ranked
 
@@ -36,8 +36,15 @@ def json_report(capture: Capture, view: View) -> Iterator[str]:
     lists: dict[str, Iterable[_Entry]]
     match capture:
         case HeapCapture():
-            head["activity"] = [asdict(each) for each in capture.activity]
-            lists = {"stacks": map(_holder, ranked(capture.holders, view))}
+            head["activity"] = [_activity(each) for each in capture.activity]
+            head["suppressed"] = [asdict(each) for each in capture.suppressed]
+            peaks = (each.peak.holders for each in capture.activity if each.peak)
+            lists = {
+                "stacks": map(_holder, ranked(capture.holders, view)),
+                "peak_stacks": (
+                    (_pick(h, "pid", "bytes"), {"frames": h.stack}) for each in peaks for h in each
+                ),
+            }
         case ForksCapture():
             head["families"] = [asdict(each) for each in capture.families]
             lists = {"crashes": map(_crash, capture.crashes), "spins": map(_spin, capture.spins)}
@@ -83,11 +90,19 @@ def _holder(holder: Holder) -> _Entry:
         "source": holder.source,
         "bytes": holder.bytes,
         "count": holder.count,
-        "lost_bytes": None,
-        "lost_count": None,
+        "lost_bytes": holder.lost_bytes,
+        "lost_count": holder.lost_count,
+        "indirect_bytes": holder.indirect_bytes,
+        "verdict": holder.verdict,
+        "bytes_per_hour": holder.bytes_per_hour,
+        "held_by": holder.held_by,
         "allocated_by": holder.allocated_by,
         **_completeness(holder.stack),
     }
+    if holder.source == "mmap":
+        fields["resident_bytes"] = holder.resident_bytes
+    if holder.error_bytes is not None:
+        fields["error_bytes"] = holder.error_bytes
     if holder.blocks:
         fields["blocks"] = [asdict(block) for block in holder.blocks]
     return fields, {"frames": holder.stack}
@@ -151,3 +166,8 @@ def _call(call: Call) -> _Entry:
 def _double_close(close: DoubleClose) -> _Entry:
     fields = _pick(close, "pid", "descriptors", "count")
     return fields, {"first_frames": close.first, "second_frames": close.second}
+
+
+def _activity(activity: HeapActivity) -> dict[str, Any]:
+    peak = activity.peak
+    return asdict(replace(activity, peak=None)) | {"peak": peak and _pick(peak, "bytes", "time")}

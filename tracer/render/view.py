@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from tracer.capture.heap import Holder
 
+_VERDICTS = ("lost", "growing", "steady")
+
 
 @dataclass(frozen=True)
 class View:
@@ -16,6 +18,12 @@ class View:
 
 
 def ranked(holders: Iterable[Holder], view: View) -> list[Holder]:
-    if view.sort == "count":
-        return sorted(holders, key=lambda holder: (-holder.count, -holder.bytes))
-    return sorted(holders, key=lambda holder: (-holder.bytes, -holder.count))
+    """Lost memory comes first, then what grows. Mappings come after the heap."""
+
+    def key(holder: Holder) -> tuple[bool, int, int, int]:
+        size, count = holder.lost_bytes or holder.weight, holder.lost_count or holder.count
+        first, second = (count, size) if view.sort == "count" else (size, count)
+        is_mapping = holder.source == "mmap"
+        return is_mapping, 0 if is_mapping else _VERDICTS.index(holder.verdict), -first, -second
+
+    return sorted(holders, key=key)

@@ -10,9 +10,6 @@ from tracer.target.process import Process
 
 
 class Investigation(abc.ABC):
-    # Whether a launched command is held at each exec and at its exit, for `on_exec` and `on_exit`.
-    holds_launched_command = False
-
     def __init__(self) -> None:
         # Descriptors that become readable when `poll` has work.
         self.ready_fds: Sequence[int] = ()
@@ -34,9 +31,6 @@ class Investigation(abc.ABC):
     def is_descendant(self, process: Process) -> bool:
         """Whether it is traced already, as part of another target's family."""
         return False
-
-    def on_exit(self, launch: Launch) -> None:  # noqa: B027
-        """The launched command is about to exit, and still has its memory."""
 
     @abc.abstractmethod
     def start(self) -> str:

@@ -13,7 +13,6 @@ from typing import Protocol
 import tracer
 from tracer.capture.findings import Capture
 from tracer.capture.run import Host, Run
-from tracer.errors import MemtraceError
 from tracer.session.investigation import Investigation
 from tracer.session.targets import Targets
 from tracer.units import format_duration
@@ -54,7 +53,7 @@ class Trace:
             self._started, self._clock = time.time(), time.monotonic()
             self._announce(subject, duration)
             if launch := self._targets.launch:
-                launch.release(keep_watching=self._investigation.holds_launched_command)
+                launch.release()
             self._loop(signal_fd, duration or float("inf"), periodic)
             self._display.show_status("")
             run = self._run()
@@ -70,8 +69,6 @@ class Trace:
         next_status, next_rescan = 0.0, _RESCAN_SECONDS
         while True:
             running = targets.running()
-            if targets.launch:
-                targets.launch.poll(self._on_exec, self._on_exit)
             investigation.poll(self._elapsed())
             self._pass_on_news()
             if self._interrupted or investigation.is_finished or self._elapsed() >= duration:
@@ -98,17 +95,6 @@ class Trace:
             poller.poll(max(0, wake_at - self._elapsed()) * 1000)
             with contextlib.suppress(BlockingIOError):
                 os.read(signal_fd, 4096)
-
-    def _on_exec(self) -> None:
-        assert self._targets.launch
-        try:
-            self._investigation.add_launched(self._targets.launch)
-        except MemtraceError as error:
-            self._targets.notes.append(f"Not traced after an exec: {error.cause}")
-
-    def _on_exit(self) -> None:
-        assert self._targets.launch
-        self._investigation.on_exit(self._targets.launch)
 
     def _elapsed(self) -> float:
         return time.monotonic() - self._clock

@@ -5,18 +5,15 @@ import errno
 import os
 import select
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
 from tracer.errors import MemtraceError
-from tracer.target.loader import loader_breakpoint
 from tracer.target.process import Process
-from tracer.target.ptrace import KILL_IF_TRACER_DIES, Event, Request, Stop, Tracee
-from tracer.target.x86_64 import BREAKPOINT
+from tracer.target.ptrace import KILL_IF_TRACER_DIES, Event, Tracee
 
 _GRACE_SECONDS = 2
-_OPTIONS = Event.EXEC.option | Event.EXIT.option
 
 
 class Launch:
@@ -33,90 +30,46 @@ class Launch:
         os.close(failure_write)
         with os.fdopen(go_write, "wb", 0) as go, os.fdopen(failure_read, "rb") as failure:
             self.process = Process(pid)
-            self._tracee = _seize(pid)
+            self.tracee = _seize(pid)
             go.write(b"!")
             try:
-                while (stop := self._tracee.next_stop()).event != Event.EXEC:
-                    self._tracee.resume(stop)
+                while self.tracee.next_stop().event != Event.EXEC:
+                    self.tracee.resume()
             except ProcessLookupError:
                 raise _not_started(command[0], int(failure.read() or errno.EINTR)) from None
         self.process.name = self.process.read_name()
-        self._held: Stop | None = stop
-        self._started = False
-        self._attached = True
+        self._is_held = True
 
     @property
     def exit_code(self) -> int | None:
         """Negative for a signal."""
-        return self._tracee.exit_code
-
-    def load_libraries(self) -> None:
-        """Runs the held command until its libraries are mapped, and none has been initialised."""
-        stop_at = loader_breakpoint(self.process)
-        if stop_at is None:
-            return
-        address, is_ready = stop_at
-        original = self.process.read(address, len(BREAKPOINT))
-        self._tracee.request(Request.SETOPTIONS, _OPTIONS | KILL_IF_TRACER_DIES)
-        while True:
-            self.process.write(address, BREAKPOINT)
-            self._run_to_trap(Request.CONT)
-            self.process.write(address, original)
-            registers = self._tracee.registers()
-            registers.rip = address
-            self._tracee.set_registers(registers)
-            if is_ready():
-                return
-            self._run_to_trap(Request.SINGLESTEP)
-
-    def release(self, *, keep_watching: bool) -> None:
-        """Lets the held command run. While it is watched, `poll` must follow every SIGCHLD."""
-        held, self._held, self._started = self._held, None, True
-        if held:
+        if self.tracee.exit_code is None and self.process.has_exited:
             with contextlib.suppress(ProcessLookupError):
-                self._tracee.request(Request.SETOPTIONS, _OPTIONS)
-                self._attached = keep_watching
-                (self._tracee.resume if keep_watching else self._tracee.detach)(held)
+                self.tracee.wait()
+        return self.tracee.exit_code
 
-    def poll(self, on_exec: Callable[[], None], on_exit: Callable[[], None]) -> None:
-        """Passes signals on to the command. It is held while a callback runs."""
-        with contextlib.suppress(ProcessLookupError):
-            while stop := self._tracee.wait(block=False):
-                self._held = stop
-                if stop.event == Event.EXEC:
-                    on_exec()
-                elif stop.event == Event.EXIT:
-                    on_exit()
-                self.release(keep_watching=True)
+    def hand_over(self) -> Tracee:
+        """For a caller that lets it run, and stays attached."""
+        self._is_held = False
+        return self.tracee
+
+    def release(self) -> None:
+        if self._is_held:
+            with contextlib.suppress(ProcessLookupError):
+                self.hand_over().detach()
 
     def finish(self) -> bool:
         """Asks the command to end, as `timeout` would. Returns whether it is gone."""
         with contextlib.suppress(ProcessLookupError):
-            if not self._started:
-                signal.pidfd_send_signal(self.process.exit_fd, signal.SIGKILL)
-                while True:
-                    self._tracee.resume(self._tracee.next_stop())
-            if self._attached and not self._held:
-                self._tracee.request(Request.INTERRUPT)
-                self._held = self._tracee.next_stop()
-            self.release(keep_watching=False)
-            signal.pidfd_send_signal(self.process.exit_fd, signal.SIGTERM)
+            ending = signal.SIGKILL if self._is_held else signal.SIGTERM
+            signal.pidfd_send_signal(self.process.exit_fd, ending)
             select.select([self.process.exit_fd], [], [], _GRACE_SECONDS)
-            self._tracee.wait(block=False)
-        return self.process.has_exited
-
-    def _run_to_trap(self, request: Request) -> None:
-        self._held = None
-        self._tracee.request(request)
-        while (stop := self._tracee.next_stop()) != Stop(Event.NONE, signal.SIGTRAP):
-            self._tracee.resume(stop)
-        # The trap is memtrace's own, and is not handed to the command.
-        self._held = Stop(Event.STOP, signal.SIGTRAP)
+        return self.exit_code is not None or self.process.has_exited
 
 
 def _seize(pid: int) -> Tracee:
     try:
-        return Tracee(pid, _OPTIONS | KILL_IF_TRACER_DIES)
+        return Tracee.seize(pid, Event.EXEC.option | KILL_IF_TRACER_DIES)
     except PermissionError:
         raise MemtraceError(
             "memtrace may not use ptrace, which it needs to hold a command at its start.",

@@ -2,7 +2,6 @@
 
 import contextlib
 import struct
-from collections.abc import Callable
 from dataclasses import dataclass
 
 from tracer.binary.elf import ElfFile, MalformedElf
@@ -10,9 +9,8 @@ from tracer.errors import MemtraceError
 from tracer.target.mappings import Mapping, open_mapped_file, read_mappings
 from tracer.target.process import Process
 
-_AT_BASE, _AT_ENTRY = 7, 9
+_AT_ENTRY = 9
 _DT_DEBUG = 21
-_R_STATE_OFFSET, _RT_CONSISTENT = 24, 0
 _MAX_OBJECTS = 10_000
 
 
@@ -51,26 +49,6 @@ def loaded_objects(process: Process) -> list[LoadedObject]:
     found = sorted(objects.values(), key=lambda each: each.bias + each.elf.entry != entry)
     rank = {bias: index for index, bias in enumerate(_link_map(process, found[0]))} if found else {}
     return sorted(found, key=lambda each: rank.get(each.bias, len(rank)))
-
-
-def loader_breakpoint(process: Process) -> tuple[int, Callable[[], bool]] | None:
-    """Where a fresh process reports to debuggers, and a test that all its libraries are in.
-
-    A static program has no such place, and needs none.
-    """
-    vector = process.auxiliary_vector()
-    for loader in loaded_objects(process):
-        if loader.bias == vector.get(_AT_BASE) != 0:
-            hook = loader.elf.exports.find("_dl_debug_state")
-            state = loader.elf.exports.find("_r_debug")
-            if not hook:
-                return vector[_AT_ENTRY], lambda: True
-            # musl exports no state, and calls the hook only when it is done.
-            if not state:
-                return loader.bias + hook.address, lambda: True
-            where = loader.bias + state.address + _R_STATE_OFFSET
-            return loader.bias + hook.address, lambda: process.read(where, 4)[0] == _RT_CONSISTENT  # noqa: B023
-    return None
 
 
 def _link_map(process: Process, program: LoadedObject) -> list[int]:

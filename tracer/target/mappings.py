@@ -30,6 +30,10 @@ class Mapping:
         return "x" in self.permissions and self.inode != 0
 
     @property
+    def is_private(self) -> bool:
+        return self.permissions[3] == "p"
+
+    @property
     def name(self) -> str:
         return Path(self.path).name
 

@@ -43,9 +43,12 @@ class Stat:
     state: str
     parent: int
     flags: int
+    page_faults: int
     cpu_seconds: float
     threads: int
     start_time: float
+    # Where the stack pointer was at exec.
+    stack_start: int
 
     @classmethod
     def read(cls, folder: Path) -> "Stat":
@@ -56,9 +59,11 @@ class Stat:
             state=fields[0],
             parent=int(fields[1]),
             flags=int(fields[6]),
+            page_faults=int(fields[7]) + int(fields[9]),
             cpu_seconds=(int(fields[11]) + int(fields[12])) / ticks,
             threads=int(fields[17]),
             start_time=int(fields[19]) / ticks,
+            stack_start=int(fields[25]),
         )
 
     @property
@@ -132,15 +137,22 @@ class Process:
     def threads(self) -> list[int]:
         return sorted(int(entry.name) for entry in os.scandir(self.folder / "task"))
 
+    def live_threads(self) -> list[int]:
+        """Without those that have exited, as a main thread can while the others go on."""
+        live = []
+        for tid in self.threads():
+            with contextlib.suppress(OSError):
+                if not Stat.read(self.folder / f"task/{tid}").is_dead:
+                    live.append(tid)
+        return live
+
     def live_thread(self) -> int:
         """The main thread, or another if that has exited and taken /proc/PID's view with it."""
         if not self.has_exited:
             if not Stat.read(self.folder).is_dead:
                 return self.pid
-            for tid in self.threads():
-                with contextlib.suppress(OSError):
-                    if not Stat.read(self.folder / f"task/{tid}").is_dead:
-                        return tid
+            for tid in self.live_threads():
+                return tid
         raise ProcessLookupError(f"process {self.pid} has exited")
 
     def live_folder(self) -> Path:

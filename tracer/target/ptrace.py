@@ -1,26 +1,39 @@
-"""Holding a thread with ptrace. The kernel lets it go if memtrace dies."""
+"""Holding a thread with ptrace. If memtrace dies, the kernel lets the thread go on unharmed."""
 
 import ctypes
 import enum
+import errno
 import os
 import signal
 from dataclasses import dataclass
 
-from tracer.target.call_numbers import SYSTEM_CALLS
+from tracer.target.call_numbers import CALL_NAMES, SYSTEM_CALLS
 from tracer.target.libc import system_call
 from tracer.target.x86_64 import Registers
 
 _ALL_CHILDREN = 0x40000000
+_SYSTEM_CALL_TRAP = signal.SIGTRAP | 0x80
+_MARK_SYSTEM_CALLS = 1
+_NT_X86_XSTATE, _MAX_XSTATE_BYTES = 0x202, 16384
+_RESTART_UNLESS_HANDLED = -514 % 2**64
+_INTERRUPTED = -errno.EINTR % 2**64
+# A stop makes these fail with EINTR, though no handler ran: see signal(7).
+_NOT_RESTARTED = {
+    *("epoll_wait", "epoll_pwait", "epoll_pwait2", "rt_sigtimedwait", "semop", "semtimedop"),
+    *("io_getevents", "io_uring_enter", "accept", "accept4", "read", "readv", "recvfrom"),
+    *("recvmsg", "recvmmsg", "write", "writev", "sendto", "sendmsg", "sendmmsg"),
+}
+KILL_IF_TRACER_DIES = 1 << 20
 
 
 class Request(enum.IntEnum):
     CONT = 7
-    SINGLESTEP = 9
     GETREGS = 12
     SETREGS = 13
     DETACH = 17
+    SYSCALL = 24
     SETOPTIONS = 0x4200
-    GETEVENTMSG = 0x4201
+    GETREGSET = 0x4204
     SEIZE = 0x4206
     INTERRUPT = 0x4207
     LISTEN = 0x4208
@@ -30,6 +43,7 @@ class Event(enum.IntEnum):
     NONE = 0
     FORK = 1
     VFORK = 2
+    CLONE = 3
     EXEC = 4
     EXIT = 6
     STOP = 128
@@ -37,9 +51,6 @@ class Event(enum.IntEnum):
     @property
     def option(self) -> int:
         return 1 << self
-
-
-KILL_IF_TRACER_DIES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -52,46 +63,90 @@ class Stop:
         return self.event == Event.STOP and self.signal != signal.SIGTRAP
 
     @property
+    def is_system_call(self) -> bool:
+        return self.signal == _SYSTEM_CALL_TRAP
+
+    @property
     def pending_signal(self) -> int:
         """The signal that the thread was about to receive, which must be handed back."""
-        return self.signal if self.event == Event.NONE else 0
+        return self.signal if self.event == Event.NONE and not self.is_system_call else 0
+
+
+def next_with_news() -> int | None:
+    """The id of any traced thread or child that has stopped or ended."""
+    try:
+        news = _peek(os.P_ALL, 0, os.WNOHANG)
+    except ChildProcessError:
+        return None
+    return news.si_pid if news else None
+
+
+def _peek(kind: int, tid: int, flags: int) -> os.waitid_result | None:
+    # A stop that has been collected forgets its signal, which would be lost if memtrace died.
+    return os.waitid(kind, tid, os.WEXITED | os.WNOWAIT | _ALL_CHILDREN | flags)
 
 
 class Tracee:
-    """Only the memtrace thread that made this object may use it."""
+    """Every method raises ProcessLookupError once the thread is gone."""
 
-    def __init__(self, tid: int, options: int = 0) -> None:
+    def __init__(self, tid: int) -> None:
         self.tid = tid
+        # Where it is held, if it is.
+        self.stop: Stop | None = None
+        # Negative for a signal.
         self.exit_code: int | None = None
-        self.request(Request.SEIZE, options)
+
+    @classmethod
+    def seize(cls, tid: int, options: int = 0) -> "Tracee":
+        """Does not stop it."""
+        tracee = cls(tid)
+        tracee.request(Request.SEIZE, options | _MARK_SYSTEM_CALLS)
+        return tracee
 
     def request(self, request: Request, data: int = 0, address: int = 0) -> None:
         system_call(SYSTEM_CALLS["ptrace"], request, self.tid, address, data)
 
+    def set_options(self, options: int) -> None:
+        self.request(Request.SETOPTIONS, options | _MARK_SYSTEM_CALLS)
+
     def wait(self, *, block: bool = True) -> Stop | None:
-        """Returns None if there is no news. Raises ProcessLookupError once the thread is gone."""
         try:
-            tid, status = os.waitpid(self.tid, _ALL_CHILDREN | (0 if block else os.WNOHANG))
+            news = _peek(os.P_PID, self.tid, 0 if block else os.WNOHANG)
         except ChildProcessError:
             raise ProcessLookupError(self.tid) from None
-        if not tid:
-            return None
-        if not os.WIFSTOPPED(status):
-            self.exit_code = os.waitstatus_to_exitcode(status)
+        if news and news.si_code != os.CLD_TRAPPED:
+            self.exit_code = os.waitstatus_to_exitcode(os.waitpid(self.tid, _ALL_CHILDREN)[1])
             raise ProcessLookupError(self.tid)
-        return Stop(Event(status >> 16), os.WSTOPSIG(status))
+        if news:
+            self.stop = Stop(Event(news.si_status >> 8), news.si_status & 0xFF)
+        return self.stop
 
     def next_stop(self) -> Stop:
         stop = self.wait()
         assert stop
         return stop
 
-    def resume(self, stop: Stop) -> None:
+    def resume(self, request: Request = Request.CONT) -> None:
         """Lets the thread do what it would have done untraced, which may be to stay stopped."""
-        self.request(Request.LISTEN if stop.is_job_control else Request.CONT, stop.pending_signal)
+        stop, self.stop = self.stop, None
+        assert stop
+        self.request(Request.LISTEN if stop.is_job_control else request, stop.pending_signal)
 
-    def detach(self, stop: Stop) -> None:
+    def detach(self) -> None:
+        stop, self.stop = self.stop, None
+        assert stop
         self.request(Request.DETACH, stop.pending_signal)
+
+    def hide_interruption(self, *, only_untimed: bool = False) -> None:
+        """Has the kernel restart the call that the stop cut short. Its time-out starts again."""
+        registers = self.registers()
+        name = CALL_NAMES.get(registers.orig_rax, "")
+        if only_untimed and not (name in ("epoll_wait", "epoll_pwait") and registers.r10 >> 31):
+            return
+        is_own_stop = self.stop and not self.stop.is_job_control
+        if is_own_stop and registers.rax == _INTERRUPTED and name in _NOT_RESTARTED:
+            registers.rax = _RESTART_UNLESS_HANDLED
+            self.set_registers(registers)
 
     def registers(self) -> Registers:
         registers = Registers()
@@ -100,3 +155,9 @@ class Tracee:
 
     def set_registers(self, registers: Registers) -> None:
         self.request(Request.SETREGS, ctypes.addressof(registers))
+
+    def vector_registers(self) -> bytes:
+        area = ctypes.create_string_buffer(_MAX_XSTATE_BYTES)
+        span = (ctypes.c_uint64 * 2)(ctypes.addressof(area), len(area))
+        self.request(Request.GETREGSET, ctypes.addressof(span), _NT_X86_XSTATE)
+        return area.raw[: span[1]]

@@ -2,7 +2,6 @@
 
 import ctypes
 
-BREAKPOINT = b"\xcc"
 # Two functions that return 1. The kernel emulates `push`, and single-steps `mov`.
 STEPPED_FUNCTION = b"\xb8\x01\x00\x00\x00\xc3"
 EMULATED_FUNCTION = b"\x50\x58" + STEPPED_FUNCTION
@@ -22,3 +21,22 @@ class Registers(ctypes.Structure):
 def register_offset(name: str) -> int:
     """Where BPF finds this register in a struct pt_regs."""
     return 8 * REGISTERS.index(name)
+
+
+# A function may keep values this far below its stack pointer.
+RED_ZONE = 128
+# What a caller expects to survive a system call: its own registers, and the arguments.
+LIVE_IN_SYSTEM_CALL = (
+    "rbx",
+    "rbp",
+    "r12",
+    "r13",
+    "r14",
+    "r15",
+    "rdi",
+    "rsi",
+    "rdx",
+    "r10",
+    "r8",
+    "r9",
+)

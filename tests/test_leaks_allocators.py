@@ -1,0 +1,161 @@
+"""Every common allocator is found with no flag, and counted exactly."""
+
+import os
+import random
+import subprocess
+
+import pytest
+from harness import (
+    assert_nothing_dropped,
+    build,
+    functions,
+    held_by,
+    output_of,
+    stacks_with,
+    trace_heap,
+)
+
+from tracer.abi import const, struct
+from tracer.heap.ranges import Ranges
+
+PRELOADS = {
+    "glibc": "",
+    "jemalloc": "libjemalloc.so.2",
+    "tcmalloc": "libtcmalloc_minimal.so.4",
+    "mimalloc": "libmimalloc.so.2",
+}
+OPERATORS = {
+    "by_new": 8,
+    "by_new_array": 5000,
+    "by_nothrow": 70,
+    "by_aligned": 256,
+    "by_unsized": 33,
+    "by_malloc": 13,
+}
+FAMILY = {"by_malloc": (1313, 101), "by_calloc": (5253, 103), "by_realloc": (203300, 107)}
+FAMILY |= {
+    "by_reallocarray": (16385, 113),
+    "by_posix_memalign": (3937, 127),
+    "survives_failures": (43, 1),
+}
+FAMILY |= {"by_large_malloc": (5 << 20, 5), "resizes_to_nothing": (0, 0)}
+
+
+def under(allocator):
+    return os.environ | {"LD_PRELOAD": PRELOADS[allocator]}
+
+
+def assert_family(report, allocator):
+    assert report["activity"][0]["allocator"].startswith(f"{allocator} in ")
+    assert {name: held_by(report, name) for name in FAMILY} == FAMILY
+    assert report["activity"][0]["scan"]["is_lower_bound"] == (allocator != "glibc")
+    assert_nothing_dropped(report)
+
+
+@pytest.mark.parametrize("allocator", PRELOADS)
+def test_the_malloc_family(allocator):
+    assert_family(trace_heap(build("family.c"), env=under(allocator)), allocator)
+
+
+@pytest.mark.parametrize("flags", [(), ("-static",)], ids=str)
+def test_musl(flags):
+    assert_family(trace_heap(build("family.c", *flags, compiler="musl-gcc")), "musl")
+
+
+@pytest.mark.parametrize("allocator", PRELOADS)
+def test_new_and_delete_and_a_caught_bad_alloc(allocator):
+    program = build("operators.cpp")
+    # Debian's mimalloc aborts where the others throw, traced or not.
+    throws = ["throw"] * (output_of(program, "throw", env=under(allocator)).returncode == 0)
+    assert throws or allocator == "mimalloc"
+    report = trace_heap(program, *throws, env=under(allocator))
+    assert {name: held_by(report, name) for name in OPERATORS} == {
+        name: (size * 1009, 1009) for name, size in OPERATORS.items()
+    }
+    assert held_by(report, "after_a_throw") == ((77, 1) if throws else (0, 0))
+    assert all(stack["complete"] for stack in report["stacks"])
+
+
+def test_the_allocator_that_is_bound_and_not_merely_mapped():
+    environment = os.environ | {"LD_PRELOAD": "libc.so.6 libjemalloc.so.2"}
+    assert_family(trace_heap(build("family.c"), env=environment), "glibc")
+
+
+def test_a_static_jemalloc_with_a_prefix_beside_glibc(tmp_path):
+    names = ("malloc", "calloc", "realloc", "free", "posix_memalign", "aligned_alloc", "memalign")
+    renames = [
+        f"--redefine-sym={name}=je_{name}" for name in (*names, "valloc", "mallocx", "sdallocx")
+    ]
+    archive = tmp_path / "libprefixed.a"
+    subprocess.run(
+        ["objcopy", *renames, "/usr/lib/x86_64-linux-gnu/libjemalloc_pic.a", archive], check=True
+    )
+    report = trace_heap(build("own_names.c", "-DJEMALLOC", str(archive), "-lm"))
+    assert {stack["allocated_by"]: stack["bytes"] for stack in stacks_with(report, "work")} == {
+        "je_malloc": 10100,
+        "je_mallocx": 20200,
+        "malloc": 30300,
+    }
+
+
+def test_glib_slices():
+    flags = output_of("pkg-config", "--cflags", "--libs", "glib-2.0").stdout.split()
+    report = trace_heap(build("own_names.c", "-DGLIB", *flags))
+    assert held_by(report, "g_list_prepend") == (24 * 101, 101)
+    assert held_by(report, "g_slice_alloc0") == (0, 0)
+    assert_nothing_dropped(report)
+
+
+def test_a_programs_own_pool():
+    options = ("--alloc-fn", "pool_take:2", "--free-fn", "pool_give:2")
+    (stack,) = trace_heap(build("own_names.c"), options=options)["stacks"]
+    assert (stack["bytes"], stack["count"], functions(stack["frames"])[0]) == (9696, 101, "work")
+
+
+def test_mappings_by_range_and_ranked_by_what_is_resident():
+    report = trace_heap(build("mappings.c"))
+    mapped = [stack for stack in report["stacks"] if stack["source"] == "mmap"]
+    pages = {
+        s["frames"][0]["function"]: (s["bytes"] // 4096, s["resident_bytes"] // 4096)
+        for s in mapped
+    }
+    stack_name = next(
+        s["frames"][0]["function"] for s in stacks_with({"stacks": mapped}, "pthread_create")
+    )
+    del pages[stack_name]
+    assert pages.pop("reserved")[0] == 2**20
+    assert pages.pop("moved")[0] == 500
+    assert pages == {"holed": (93, 93), "covered": (36, 36), "covering": (11, 0)}
+    resident = [stack["resident_bytes"] for stack in mapped]
+    assert resident == sorted(resident, reverse=True)
+    assert held_by(report, "large_malloc") == (1 << 24, 1)
+    assert report["stacks"][0]["source"] == "heap"
+
+
+def test_ranges_equal_a_table_of_pages():
+    generator = random.Random(8)
+    ranges, pages = Ranges(), {}
+    for now in range(1, 3000):
+        start, size = generator.randrange(1, 200), generator.randint(1, 30)
+        event = struct.range_event(called_at=now, returned_at=now)
+        if generator.random() < 0.5:
+            event.shape, event.start, event.size, event.origin = (
+                const.SHAPE_MAP,
+                start * 4096,
+                size * 4096 - 1,
+                now,
+            )
+            pages |= dict.fromkeys(range(start, start + size), now)
+        else:
+            event.shape, event.old_start, event.old_size = (
+                const.SHAPE_UNMAP,
+                start * 4096,
+                size * 4096,
+            )
+            pages = {
+                page: origin for page, origin in pages.items() if not start <= page < start + size
+            }
+        ranges.apply(event)
+        assert {
+            at // 4096: r.origin for r in ranges.all for at in range(r.start, r.end, 4096)
+        } == pages

@@ -1,0 +1,158 @@
+"""Lost memory equals valgrind's, and what can be reached is never called lost."""
+
+import contextlib
+import random
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import Target, Tracer, build, held_by, memtrace, report_of, stacks_with, trace_heap
+from witnesses import valgrind_summary
+
+from tracer.capture.run import Host, Run
+from tracer.heap.investigation import HeapInvestigation, HeapOptions
+from tracer.scan.graph import Graph
+from tracer.scan.scanner import Scanner
+from tracer.target.process import Process, read_status
+
+LOST = {
+    "lost_plain": (10100, 101),
+    "lost_list": (624, 13),
+    "lost_cycle": (336, 7),
+    "lost_in_cache": (10000, 5),
+    "lost_in_fast_bin": (34000, 17),
+    "lost_in_bin": (6000, 3),
+    "lost_in_thread": (1000, 5),
+    "lost_before_top": (100008, 1),
+}
+
+
+def lost_in(report):
+    heap = [stack for stack in report["stacks"] if stack["source"] == "heap"]
+    return tuple(sum(stack[key] for stack in heap) for key in ("lost_bytes", "lost_count"))
+
+
+def valgrind_lost(*command):
+    summary = valgrind_summary(*command)
+    parts = (summary.get(f"{kind} lost", (0, 0)) for kind in ("definitely", "indirectly"))
+    return tuple(map(sum, zip(*parts, strict=True))), summary.get("indirectly lost", (0, 0))[0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "options"), [((), ()), ((), ("--pause",)), (("-static",), ())], ids=str
+)
+def test_each_way_to_lose_and_to_keep(flags, options):
+    report = trace_heap(build("lost.c", *flags), "with-epoll", options=options)
+    assert {name: held_by(report, name, "lost_") for name in LOST} == LOST
+    assert lost_in(report) == tuple(map(sum, zip(*LOST.values(), strict=True)))
+    assert report["activity"][0]["scan"]["is_exact"]
+    assert not report["activity"][0]["scan"]["is_lower_bound"]
+    verdicts = [stack["verdict"] for stack in report["stacks"]]
+    assert verdicts == sorted(verdicts)
+    for function, root in {
+        "kept_by_global": "the global registry in lost",
+        "kept_by_stack": "the stack of thread",
+        "kept_by_epoll": "epoll",
+    }.items():
+        assert all(stack["held_by"].startswith(root) for stack in stacks_with(report, function))
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        lambda: [build("lost.c")],
+        lambda: [build("family.c")],
+        lambda: ["sort", "--parallel=1", "-S1M", "/etc/passwd"],
+        lambda: ["tsort", "/dev/null"],
+        lambda: ["expr", "12", "+", "30"],
+        lambda: ["readelf", "-S", "/bin/true"],
+        lambda: ["pr", "/etc/passwd"],
+    ],
+    ids=["lost", "family", "sort", "tsort", "expr", "readelf", "pr"],
+)
+def test_lost_bytes_equal_valgrinds(command):
+    report = report_of("leaks", "--", *command())
+    indirect = sum(stack["indirect_bytes"] or 0 for stack in report["stacks"])
+    assert (lost_in(report), indirect) == valgrind_lost(*command())
+
+
+def test_check_and_no_scan():
+    assert memtrace("leaks", "--check", "--", build("lost.c")).returncode == 3
+    assert memtrace("leaks", "--check", "--", "true").returncode == 0
+    report = report_of("leaks", "--check", "--no-scan", "--", build("lost.c"))
+    assert {stack["lost_bytes"] for stack in report["stacks"]} == {None}
+
+
+@contextlib.contextmanager
+def traced_here(*command):
+    """Yields the investigation, and a function that scans again and returns the lost blocks."""
+    with (
+        Target(*command) as target,
+        contextlib.closing(HeapInvestigation(HeapOptions(older=0))) as tracing,
+    ):
+        tracing.add(Process(target.pid))
+        tracing.start()
+        target.proceed("done")
+        heap = tracing._heaps[target.pid]
+
+        def scan():
+            heap.reachability = heap.blocks = None
+            tracing._scan(heap, Scanner.scan_gently)
+            capture = tracing.capture(Run(0, 1, Host("", "", ""), ()))
+            holders = (each for each in capture.holders if each.lost_count)
+            return {each.stack.frames[0].function: each.lost_count for each in holders}
+
+        yield tracing, scan
+
+
+@pytest.mark.parametrize(
+    ("megabytes", "blocks", "scans"), [(2, 40, 100), (48, 40, 20), (48, 1, 20)]
+)
+def test_moving_pointers_are_never_lost(megabytes, blocks, scans):
+    with traced_here(build("shuffle.c"), megabytes, blocks) as (_, scan):
+        assert [scan() for _ in range(scans)] == [{"lose": 101}] * scans
+
+
+def test_nothing_is_called_lost_after_a_dropped_event():
+    with traced_here(build("lost.c")) as (tracing, scan):
+        assert scan()
+        tracing._kernel.control.dropped_events = 1
+        assert scan() == {}
+
+
+def test_a_large_running_process_is_neither_disturbed_nor_grown():
+    with (
+        Target(build("big_heap.c"), 100_000, 1000) as target,
+        Tracer("leaks", "--json", "-o", 0, "-p", target.pid) as tracer,
+    ):
+        target.proceed("done")
+        time.sleep(0.1)
+        before = read_status(Path(f"/proc/{target.pid}"))
+        report = tracer.report()
+        after = read_status(Path(f"/proc/{target.pid}"))
+        assert (after["RssAnon"] <= before["RssAnon"], after["VmPTE"]) == (True, before["VmPTE"])
+        assert (after["TracerPid"], target.finish()) == ("0", 0)
+    assert lost_in(report) == held_by(report, "lose") == (20200, 101)
+    assert stacks_with(report, "build")[0]["held_by"] == "the global list in big_heap"
+
+
+def test_reachability_equals_a_plain_search():
+    generator = random.Random(7)
+    for _ in range(200):
+        count = generator.randint(1, 40)
+        edges = [(generator.randrange(-1, count), generator.randrange(count)) for _ in range(count)]
+        graph = Graph(count)
+        graph.add(np.full(count, 8, np.uint64), *np.array(edges, np.int32).T)
+
+        def reached(starts, edges=edges):
+            found = set(starts)
+            while more := {target for source, target in edges if source in found} - found:
+                found |= more
+            return found
+
+        lost = graph.reach() == 0
+        assert set(np.flatnonzero(~lost)) == reached([-1]) - {-1}
+        direct = set(np.flatnonzero(lost & ~graph.indirectly_lost(lost)))
+        assert reached(direct) >= set(np.flatnonzero(lost))
+        assert all(each not in reached(direct - {each}) for each in direct)

@@ -1,0 +1,81 @@
+"""Growing or steady."""
+
+import json
+import random
+
+import numpy as np
+import pytest
+from harness import Target, Tracer, build, functions, stacks_with
+
+from tracer.capture.trend import Series, growth_per_second
+
+STEADY = {
+    "flat": lambda t, noise: 1000 + noise,
+    "one step": lambda t, noise: 1000 * (t > 70) + noise,
+    "two steps": lambda t, noise: 1000 * (t > 60) + 1000 * (t > 90),
+    "a cache that fills": lambda t, noise: 100 * min(t, 65) + noise,
+    "a cache that fills ever more slowly": lambda t, noise: 9000 * (1 - 0.93**t),
+    "a burst that drains": lambda t, noise: 100 * t * (t < 90) + noise,
+    "a sawtooth": lambda t, noise: 100 * (t % 17) + noise,
+}
+GROWING = {
+    "a line": lambda t, noise: 100 * t + noise,
+    "stairs": lambda t, noise: 1000 * (t // 10),
+    "a leak under a sawtooth": lambda t, noise: 100 * t + 100 * (t % 9),
+    "a leak after a large start": lambda t, noise: 100 * t + 10**6 * (t > 3),
+    "a leak that starts late": lambda t, noise: 100 * max(0, t - 45),
+}
+
+
+def rates(shape):
+    generator, times = random.Random(9), [t * 100 / 63 for t in range(64)]
+    sizes = [[shape(t, generator.uniform(0, 300)) for t in times] for _ in range(300)]
+    return growth_per_second(times, np.array(sizes))
+
+
+@pytest.mark.parametrize("name", STEADY)
+def test_steady(name):
+    assert not rates(STEADY[name]).any()
+
+
+@pytest.mark.parametrize("name", GROWING)
+def test_growing(name):
+    assert rates(GROWING[name]) == pytest.approx(100, rel=0.25)
+
+
+def test_a_short_trace_tells_nothing():
+    assert not growth_per_second([t / 10 for t in range(20)], np.arange(20)[None, :]).any()
+
+
+def test_a_series_stays_small_and_even():
+    series = Series(1)
+    for time in range(100_000):
+        if series.is_due(time):
+            series.add(time, time)
+    gaps = np.diff(series.times)
+    assert (series.times[0], 32 <= len(series.times) <= 64, gaps.max() < 1.3 * gaps.min()) == (
+        0,
+        True,
+        True,
+    )
+
+
+def test_a_real_process():
+    with (
+        Target(build("trends.c")) as target,
+        Tracer("leaks", "--json", "-d", 6, "-p", target.pid) as tracer,
+    ):
+        print(file=target.process.stdin, flush=True)
+        report = json.loads(tracer.wait())
+    verdicts = {functions(stack["frames"])[0]: stack["verdict"] for stack in report["stacks"]}
+    assert verdicts == {
+        "grows": "growing",
+        "initialises": "steady",
+        "caches": "steady",
+        "bursts": "steady",
+    }
+    assert stacks_with(report, "grows")[0]["bytes_per_hour"] == pytest.approx(360e6, rel=0.1)
+    # The burst lasts 10 ms, far less than the time between two samples.
+    assert report["activity"][0]["peak"]["bytes"] == 10**7 + 100_000 + 500_000 + 152_000
+    top = report["peak_stacks"][0]
+    assert (functions(top["frames"])[0], top["bytes"]) == ("bursts", 10**7)

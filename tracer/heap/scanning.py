@@ -1,0 +1,78 @@
+"""Has a traced process scanned, if the record of its blocks can be trusted for that."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tracer.capture.blame import own_frame_index
+from tracer.heap.allocators import GLIBC
+from tracer.heap.probes import Function
+from tracer.heap.tables import HeapTables
+from tracer.heap.traced import TracedHeap
+from tracer.kernel.tracing import Kernel
+from tracer.scan.glibc import Span
+from tracer.scan.graph import Flags
+from tracer.scan.scanner import Reachability, ScanFailed, Scanner
+from tracer.stacks.collector import StackCollector
+from tracer.target.mappings import read_mappings
+from tracer.target.memory import Words
+from tracer.target.process import Process, Stat
+from tracer.target.ptrace import Tracee
+
+
+class _Source:
+    def __init__(self, heap: TracedHeap, tables: HeapTables, functions: Sequence[Function]) -> None:
+        self._heap = heap
+        self._tables = tables
+        self._is_glibc = np.array([each.allocator == GLIBC for each in functions])
+
+    def read(self, before: int) -> tuple[Words, Words, Flags]:
+        blocks = self._tables.blocks(self._heap.image)
+        self.blocks = blocks = blocks.where(blocks.time <= before)
+        keys, origins = self._tables.origins()
+        foreign = keys[~self._is_glibc[origins["function"]] & (origins["bytes"] > 0)]
+        return blocks.address, blocks.size, ~np.isin(blocks.origin, foreign)
+
+    def still_held(self, chosen: Flags) -> Flags:
+        return self._tables.still_held(self._heap.image, self.blocks.where(chosen))
+
+
+def scan_heap(
+    kernel: Kernel,
+    tables: HeapTables,
+    functions: Sequence[Function],
+    heap: TracedHeap,
+    method: Callable[[Scanner], Reachability],
+) -> None:
+    """Leaves the result, or the reason why there is none, in `heap`."""
+    source = _Source(heap, tables, functions)
+    try:
+        reachability = method(Scanner(kernel, heap.process, source, heap.glibc))
+        # A block that was not recorded is a root. But one whose free was missed would look lost.
+        if kernel.dropped().events:
+            raise ScanFailed("events were dropped, and a block that was freed could look lost")
+        if kernel.describe(heap.process.live_folder()).image != heap.image:
+            raise ScanFailed("it called exec")
+        heap.blocks, heap.reachability = source.blocks, reachability
+    except ScanFailed as reason:
+        heap.not_scanned = str(reason)
+    except (ProcessLookupError, FileNotFoundError):
+        heap.not_scanned = "it has exited. A command that memtrace launches is scanned as it exits"
+
+
+def finished_stack(
+    stacks: StackCollector, process: Process, threads: Sequence[Tracee]
+) -> list[Span]:
+    """Once main has returned, what its thread's stack and registers still hold is stale."""
+    if not any(thread.tid == process.pid for thread in threads):
+        return []
+    (stack,) = stacks.named([stacks.of_waiting_thread(process, process.pid)])
+    exit_at = next((at for at, f in enumerate(stack.frames) if f.function == "exit"), None)
+    if exit_at is None or stack.cut:
+        return []
+    # In a static program, the C library's frames are told by their names alone.
+    caller = stack.frames[exit_at + 1].function or ""
+    if not caller.startswith("__libc_start") and own_frame_index(stack) != len(stack.frames) - 1:
+        return []
+    top = Stat.read(process.folder).stack_start
+    return [(each.start, top) for each in read_mappings(process) if each.path == "[stack]"]

@@ -1,0 +1,74 @@
+"""What is known about one traced process."""
+
+import contextlib
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tracer.capture.heap import HeapActivity, Holder, Moment, Resident
+from tracer.capture.trend import Series
+from tracer.heap.allocators import GLIBC, Allocator
+from tracer.heap.overhead import OverheadGuard
+from tracer.heap.ranges import Ranges
+from tracer.heap.tables import NO_USAGE, Blocks, Usage
+from tracer.kernel.maps import Records
+from tracer.scan.scanner import Reachability
+from tracer.target.loader import LoadedObject
+from tracer.target.process import Process
+from tracer.target.resident import read_resident
+
+_FIRST_SAMPLE_SECONDS = 0.25
+
+
+@dataclass(frozen=True)
+class Sample:
+    # The origins that hold anything, in order, and their bytes.
+    origins: Records
+    sizes: Records
+    heap_bytes: int
+    resident: Resident | None
+
+
+@dataclass
+class TracedHeap:
+    process: Process
+    guard: OverheadGuard | None = None
+    is_followed: bool = False
+    image: int = 0
+    allocators: list[Allocator] = field(default_factory=list)
+    links: list[int] = field(default_factory=list)
+    usage: Usage = field(default_factory=NO_USAGE.copy)
+    ranges: Ranges = field(default_factory=Ranges)
+    samples: Series[Sample] = field(default_factory=lambda: Series(_FIRST_SAMPLE_SECONDS))
+    # Set by the scan, with the blocks that it judged.
+    blocks: Blocks | None = None
+    reachability: Reachability | None = None
+    not_scanned: str | None = None
+    # Set once the process has been reported on for the last time.
+    final: tuple[list[Holder], HeapActivity] | None = None
+
+    @property
+    def glibc(self) -> LoadedObject | None:
+        return next((each.owner for each in self.allocators if each.name == GLIBC), None)
+
+    def enter_image(self, image: int) -> None:
+        self.image, self.ranges = image, Ranges()
+        self.samples = Series(_FIRST_SAMPLE_SECONDS)
+
+    def sample(self, keys: Records, origins: Records) -> Sample:
+        """Takes all of the kernel's origins."""
+        own = (origins["image"] == self.image) & (origins["bytes"] > 0)
+        mapped: Counter[int] = Counter()
+        for each in self.ranges.all:
+            mapped[each.origin] += each.end - each.start
+        keys = np.append(keys[own], np.array(list(mapped), np.uint64))
+        sizes = np.append(origins["bytes"][own], np.array(list(mapped.values()), np.int64))
+        resident, order = None, np.argsort(keys, kind="stable")
+        with contextlib.suppress(OSError):
+            resident = read_resident(self.process)
+        return Sample(keys[order], sizes[order], int(origins["bytes"][own].sum()), resident)
+
+    def moments(self, last: tuple[float, Sample]) -> tuple[Moment, ...]:
+        series = (*zip(self.samples.times, self.samples.values, strict=True), last)
+        return tuple(Moment(round(t, 3), s.heap_bytes, s.resident) for t, s in series if s.resident)

@@ -1,0 +1,127 @@
+"""The header of a heap report: what was seen, so that "no leak" never looks like "saw nothing"."""
+
+from collections.abc import Sequence
+
+from tracer.capture.callers import caller_index
+from tracer.capture.heap import HeapActivity, HeapCapture, Holder, Peak, Scan
+from tracer.render.stack_text import describe_frame
+from tracer.render.text import join_words, run_facts
+from tracer.units import counted, format_change, format_duration, format_size
+
+Facts = list[tuple[str, str]]
+_UNITS = {"mmap": "range", "faults": "page", "go": "object"}
+# A peak is worth a mention if it is this much above the end.
+_NOTABLE_PEAK = 1.1
+
+
+def blocks(size: int, count: int, unit: str = "block") -> str:
+    return f"{format_size(size)} in {counted(count, unit)}"
+
+
+def amount(holders: Sequence[Holder]) -> str:
+    unit = _UNITS.get(holders[0].source, "block") if holders else "block"
+    return blocks(sum(each.bytes for each in holders), sum(each.count for each in holders), unit)
+
+
+def caller_of(holder: Holder) -> str:
+    frames = holder.stack.frames
+    return (
+        describe_frame(frames[caller_index(holder.stack)]) if frames else "a stack that was dropped"
+    )
+
+
+def process_facts(capture: HeapCapture, activity: HeapActivity, holders: Sequence[Holder]) -> Facts:
+    process, share = (
+        capture.run.process(activity.pid),
+        activity.cost_seconds / (capture.run.duration or 1),
+    )
+    rows = [("Process", f"{process} {process.ending}")] if process.ending else []
+    rows.append(("Allocator", activity.allocator))
+    rows.append(
+        (
+            "Calls",
+            f"{counted(activity.allocations, 'allocation')}, {counted(activity.frees, 'free')}",
+        )
+    )
+    if activity.cost_seconds:
+        rows.append(
+            (
+                "Cost",
+                f"about {format_duration(activity.cost_seconds)} of its time, {share:.1%} of a CPU",
+            )
+        )
+    if activity.scan:
+        rows.append(("Scan", _scan(activity.scan)))
+    elif activity.not_scanned:
+        rows.append(("Scan", f"none, because {activity.not_scanned}"))
+    held = activity.young_bytes + sum(each.bytes for each in holders if each.source != "mmap")
+    if activity.peak:
+        rows.append(("Peak", _peak(activity.peak, held)))
+    if len(activity.history) > 1:
+        rows.append(("RSS", _rss(activity, holders)))
+    if activity.young_count:
+        young = blocks(activity.young_bytes, activity.young_count)
+        rows.append(
+            ("Left out", f"{young} younger than {format_duration(capture.older)} (--older)")
+        )
+    return rows
+
+
+def shared_facts(capture: HeapCapture) -> Facts:
+    rows = []
+    if capture.min_size or capture.max_size is not None:
+        limits = {"at least": capture.min_size, "at most": capture.max_size}
+        sizes = [
+            f"{bound} {format_size(size)}" for bound, size in limits.items() if size is not None
+        ]
+        rows.append(("Filter", f"only blocks of {join_words(sizes)}"))
+    rows += [
+        ("Suppressed", f"{blocks(each.bytes, each.count)} by {each.rule}")
+        for each in capture.suppressed
+    ]
+    if cut := [holder for holder in capture.holders if holder.stack.cut]:
+        rows.append(("Cut", f"{counted(len(cut), 'stack')}, with {amount(cut)}"))
+    return rows + run_facts(capture.run)
+
+
+def _scan(scan: Scan) -> str:
+    pause = (
+        f"longest pause {format_duration(scan.longest_pause)}" if scan.longest_pause else "no pause"
+    )
+    text = f"{format_size(scan.bytes)} in {format_duration(scan.seconds)}, {pause}"
+    if not scan.is_exact:
+        text += ". It ran on meanwhile; --pause gives an exact scan"
+    if scan.is_lower_bound:
+        text += ". Lost bytes are a lower bound: this allocator's free blocks look like live ones"
+    return text
+
+
+def _peak(peak: Peak, held: int) -> str:
+    text = f"{format_size(peak.bytes)} after {format_duration(peak.time)}"
+    if peak.bytes > _NOTABLE_PEAK * held and peak.holders:
+        text += f", {format_size(peak.holders[0].bytes)} of it from {caller_of(peak.holders[0])}"
+    return text
+
+
+def _rss(activity: HeapActivity, holders: Sequence[Holder]) -> str:
+    first, last = activity.history[0], activity.history[-1]
+    growth = last.resident.rss - first.resident.rss
+    text = f"{format_size(first.resident.rss)} to {format_size(last.resident.rss)}"
+    if growth <= 0:
+        return text
+    mapped = sum(each.resident_bytes or 0 for each in holders)
+    anonymous = last.resident.anonymous - first.resident.anonymous
+    explained = max(0, min(anonymous, last.heap_bytes - first.heap_bytes + mapped))
+    elsewhere = {
+        "in mapped files": last.resident.file - first.resident.file,
+        "in shared memory": last.resident.shared - first.resident.shared,
+        "in the allocator's overhead and free space, or in older memory touched now": anonymous
+        - explained,
+    }
+    rest = [
+        f"{format_change(size)} {place}"
+        for place, size in elsewhere.items()
+        if abs(size) * 20 > growth
+    ]
+    text += f". The stacks explain {format_size(explained)} of that growth"
+    return text + (f"; the rest is {join_words(rest)}" if rest else "")

@@ -1,0 +1,89 @@
+"""The first and the last sentence of a heap report. Both take the holders in their ranked order."""
+
+from collections.abc import Sequence
+
+from tracer.capture.heap import HeapCapture, Holder
+from tracer.capture.trend import LEAST_SECONDS_FOR_VERDICT
+from tracer.render.heap_facts import amount, blocks, caller_of
+from tracer.render.text import subject_of
+from tracer.units import format_duration, format_size
+
+
+def verdict(capture: HeapCapture, holders: Sequence[Holder]) -> str:
+    subject, span = subject_of(capture.run), format_duration(capture.run.duration)
+    if not holders:
+        if not any(each.allocations for each in capture.activity):
+            return f"Saw no allocation by {subject} in {span}, so this says nothing about leaks."
+        return (
+            f"Nothing that {subject} allocated in {span} is still "
+            f"held{', but for what is suppressed' * bool(capture.suppressed)}."
+        )
+
+    heap = [each for each in holders if each.source != "mmap"] or holders
+    lost = [each for each in holders if each.lost_count]
+    growing = [each for each in holders if each.verdict == "growing"]
+    sentences = []
+    if lost:
+        least = "at least " * any(
+            each.scan and each.scan.is_lower_bound for each in capture.activity
+        )
+        total = blocks(sum(e.lost_bytes or 0 for e in lost), sum(e.lost_count or 0 for e in lost))
+        rate = _rate(lost, " That grows by {} an hour.")
+        sentences.append(
+            f"{subject} lost {least}{total} in {span}, {_whence(capture, lost)}.{rate}"
+        )
+    elif all(each.lost_count == 0 for each in heap):
+        sentences.append(f"Nothing is lost in {subject}.")
+    if growing:
+        kept = "is kept, and " if growing[0].lost_count == 0 else ""
+        owner = "" if sentences else f" of {subject}"
+        rate = _rate(growing, " by {} an hour")
+        sentences.append(
+            f"{amount(growing)}{owner} {kept}keeps growing{rate}, {_whence(capture, growing)}."
+        )
+    elif not lost:
+        is_short = capture.run.duration < LEAST_SECONDS_FOR_VERDICT
+        state = (
+            "; the trace is too short to tell whether that grows"
+            if is_short
+            else ", and that is steady"
+        )
+        sentences.append(
+            f"After {span}, {'it' if sentences else subject} holds {amount(heap)}{state}."
+        )
+    return " ".join(sentences)
+
+
+def advice(capture: HeapCapture, holders: Sequence[Holder]) -> str:
+    if capture.overloaded:
+        return (
+            "use --fast, which samples and costs almost nothing, or accept the cost with "
+            "--max-overhead off."
+        )
+    if not holders:
+        if any(each.allocations for each in capture.activity):
+            return "trace for longer, while the process does the work that makes it grow."
+        return (
+            "trace while the process is doing work. If it has a pool of its own, give --alloc-fn."
+        )
+    first = next((each for each in holders if each.verdict != "steady"), None)
+    if not first:
+        return (
+            "if it grows all the same, trace for longer, or compare two captures (-w) with "
+            "`memtrace diff`."
+        )
+    if first.lost_count:
+        return f"free what {caller_of(first)} allocates: no pointer to it is left."
+    holder = f" It is kept by {first.held_by}." if first.held_by else ""
+    return f"find out why what {caller_of(first)} allocates is never released.{holder}"
+
+
+def _rate(holders: Sequence[Holder], template: str) -> str:
+    rate = sum(each.bytes_per_hour or 0 for each in holders)
+    return template.format(format_size(rate)) if rate else ""
+
+
+def _whence(capture: HeapCapture, holders: Sequence[Holder]) -> str:
+    first = holders[0]
+    process = f" in {capture.run.process(first.pid)}" if len(capture.activity) > 1 else ""
+    return f"{'from' if len(holders) == 1 else 'the most from'} {caller_of(first)}{process}"

@@ -1,0 +1,122 @@
+"""Confirms that blocks are lost, in a process that is too large to copy and keeps running.
+
+One pass over such a process misses a pointer that moves from memory still ahead into memory
+already read. So the pages are read again until nothing more turns up, and those that changed are
+then read once more with the threads stopped, along with their registers.
+"""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+
+from tracer.scan.graph import Extents, Flags, Graph
+from tracer.scan.roots import IN_REGISTER, dead_stack_spans, inside
+from tracer.scan.snapshot import MAX_PAGES, Camera, Snapshot
+from tracer.scan.threads import ThreadRoots
+from tracer.target.mappings import read_mappings
+from tracer.target.memory import PAGE, PAGE_WORDS, LiveMemory, Words, touched_pages
+from tracer.target.process import Process
+
+_MAX_PASSES = 40
+# Passes in a row that must find nothing new: more if they are quick, or if no pause could help.
+_QUIET_PASSES, _QUIET_PASSES_IF_QUICK, _QUICK_SECONDS = 1, 16, 1.0
+_QUIET_PASSES_WITH_NO_PAUSE = 16
+_SNAPSHOTS = 4
+_PAGES_IN_A_SNAPSHOT = MAX_PAGES // 2
+_WEIGHTS = np.random.default_rng(0).integers(2**64, size=PAGE_WORDS, dtype=np.uint64) | np.uint64(1)
+
+
+class PageHashes:
+    """What each page held when it was last read."""
+
+    def __init__(self) -> None:
+        self._parts: list[tuple[Words, Words]] = []
+        self._pages = self._hashes = np.zeros(1, np.uint64)
+
+    def note(self, pages: Words, rows: Words) -> Flags:
+        """Returns which of them differ from the pass before."""
+        hashes = np.einsum("ij,j->i", rows, _WEIGHTS)
+        self._parts.append((pages, hashes))
+        index = np.minimum(self._pages.searchsorted(pages), len(self._pages) - 1)
+        changed: Flags = (self._pages[index] != pages) | (self._hashes[index] != hashes)
+        return changed
+
+    def end_pass(self, *, keep: bool = True) -> None:
+        if keep and self._parts:
+            self._pages, self._hashes = map(np.concatenate, zip(*self._parts, strict=True))
+        self._parts = []
+
+
+class Confirmation:
+    def __init__(
+        self, process: Process, camera: Camera, suspects: Extents, graph: Graph, hashes: PageHashes
+    ) -> None:
+        self._process = process
+        self._camera = camera
+        self._suspects = suspects
+        self._graph = graph
+        self._hashes = hashes
+        self._hot = np.zeros(0, np.uint64)
+        self._lost = len(suspects)
+
+    def run(self, threads: Sequence[ThreadRoots]) -> bool:
+        """Adds what it finds to the graph. Returns False if pointers never stopped turning up."""
+        quiet, started = 0, time.monotonic()
+        for _ in range(_MAX_PASSES):
+            self._read_changed_pages()
+            quiet = 0 if self._has_news() else quiet + 1
+            is_quick = time.monotonic() - started < _QUICK_SECONDS
+            if not self._lost or quiet >= _QUIET_PASSES_WITH_NO_PAUSE:
+                return True
+            if quiet >= (_QUIET_PASSES_IF_QUICK - 1 if is_quick else _QUIET_PASSES):
+                could_pause = self._read_in_pauses(threads)
+                if self._has_news():
+                    quiet = 0
+                elif could_pause:
+                    return True
+        return False
+
+    def _has_news(self) -> bool:
+        before, self._lost = self._lost, int((self._graph.reach() == 0).sum())
+        return self._lost < before
+
+    def _read_changed_pages(self) -> None:
+        pages, hot = touched_pages(self._process, read_mappings(self._process)), [self._hot]
+        for batch, rows in LiveMemory(self._process, pages).batches():
+            if (changed := self._hashes.note(batch, rows)).any():
+                hot.append(batch[changed])
+                self._graph.add(*self._suspects.pointers_in(batch[changed], rows[changed]))
+        self._hashes.end_pass()
+        self._hot, self._touched = np.unique(np.concatenate(hot)), pages
+
+    def _read_in_pauses(self, threads: Sequence[ThreadRoots]) -> bool:
+        """Returns whether every page that is known to change fitted into each pause."""
+        fits = len(self._hot) <= _PAGES_IN_A_SNAPSHOT
+        nearby = np.concatenate([np.append(each.values, np.uint64(each.sp)) for each in threads])
+        for _ in range(_SNAPSHOTS):
+            # A thread that moves a pointer has the addresses of both places at hand.
+            at_hand = np.intersect1d(nearby & ~np.uint64(PAGE - 1), self._touched)
+            limit = _PAGES_IN_A_SNAPSHOT
+            pages = np.union1d(self._hot[:limit], at_hand[: limit // 2])
+            if not (snapshot := self._camera.take(lambda: pages)):  # noqa: B023
+                return False
+            nearby = self._add_snapshot(snapshot)
+        return fits
+
+    def _add_snapshot(self, snapshot: Snapshot) -> Words:
+        """Returns the values in the registers, and on the top of each stack."""
+        dead = dead_stack_spans(snapshot.memory, read_mappings(self._process), snapshot.threads)
+        for batch, rows in snapshot.memory.batches():
+            # A page that is as it was has been judged already, with its free chunks left out.
+            changed = self._hashes.note(batch, rows)
+            addresses, sources, targets = self._suspects.pointers_in(batch[changed], rows[changed])
+            live = ~inside(addresses, dead)
+            self._graph.add(addresses[live], sources[live], targets[live])
+        self._hashes.end_pass(keep=False)
+        registers = np.concatenate([thread.values for thread in snapshot.threads])
+        targets = self._suspects.targets(registers)[1]
+        self._graph.add_roots(np.full(len(targets), IN_REGISTER, np.uint64), targets)
+        tops = b"".join(snapshot.memory.read(each.sp & ~7, 512) for each in snapshot.threads)
+        stack_pointers = np.array([each.sp for each in snapshot.threads], np.uint64)
+        return np.concatenate((registers, stack_pointers, np.frombuffer(tops, np.uint64)))

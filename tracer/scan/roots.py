@@ -1,0 +1,124 @@
+"""What memory counts as a root, and what to call a root."""
+
+import bisect
+import contextlib
+import re
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracer.binary.symbolizer import Names, readable_name
+from tracer.scan.glibc import Span
+from tracer.scan.threads import ThreadRoots
+from tracer.target.loader import LoadedObject
+from tracer.target.mappings import Mapping
+from tracer.target.memory import PAGE, Memory, Words, is_touched
+from tracer.target.process import Process, read_text
+from tracer.target.x86_64 import RED_ZONE
+
+# A root's address is this if it is in a register, or kept by the kernel for epoll or a timer.
+IN_REGISTER, IN_KERNEL = 1, 2
+# glibc's other arenas grow in regions aligned to this.
+_ARENA_ALIGNMENT = 2**26
+
+
+def dead_stack_spans(
+    memory: Memory, mappings: Sequence[Mapping], threads: Sequence[ThreadRoots]
+) -> list[Span]:
+    """What lies below each stack pointer, and the stacks that glibc keeps from ended threads."""
+    spans = []
+    for before, mapping in zip((None, *mappings), mappings, strict=False):
+        has_guard = before and before.end == mapping.start and before.permissions.startswith("---")
+        is_thread_stack = has_guard and not mapping.inode and mapping.start % _ARENA_ALIGNMENT
+        if not (is_thread_stack or mapping.path == "[stack]"):
+            continue
+        users = [t for t in threads if mapping.start <= t.sp < mapping.end]
+        owners = [t for t in threads if mapping.start <= t.thread_pointer < mapping.end]
+        if len(users) == 1 and (
+            [t.tid for t in owners] == [users[0].tid] or mapping.path == "[stack]"
+        ):
+            spans.append((mapping.start, max(mapping.start, users[0].sp - RED_ZONE)))
+        elif (
+            is_thread_stack
+            and not users
+            and not owners
+            and (block := _control_block(memory, mapping))
+        ):
+            spans.append((mapping.start, block))
+    return spans
+
+
+def _control_block(memory: Memory, stack: Mapping) -> int | None:
+    """It ends a thread's stack, and its first and third words point at itself."""
+    last_page = np.uint64(stack.end - PAGE)
+    if not is_touched(memory, stack.end - PAGE):
+        return None
+    words = np.frombuffer(memory.read(stack.end - PAGE, PAGE).ljust(PAGE, b"\0"), np.uint64)
+    own = last_page + np.arange(len(words) - 2, dtype=np.uint64) * np.uint64(8)
+    found = own[(words[:-2] == own) & (words[2:] == own)]
+    return int(found[0]) if len(found) else None
+
+
+def kernel_held_values(process: Process) -> Words:
+    """An event loop may keep its only pointer to a connection in epoll."""
+    folder, values = process.live_folder(), []
+    for link in (folder / "fd").iterdir():
+        with contextlib.suppress(OSError):
+            if link.readlink().name == "anon_inode:[eventpoll]":
+                values += re.findall(r"data: *(\w+)", read_text(folder / "fdinfo" / link.name))
+    with contextlib.suppress(OSError):
+        values += re.findall(r"signal: \d+/(\w+)", read_text(folder / "timers"))
+    return np.array([int(value, 16) for value in values], np.uint64)
+
+
+def inside(addresses: Words, spans: Sequence[Span]) -> NDArray[np.bool_]:
+    if not spans:
+        return np.zeros(len(addresses), bool)
+    starts, ends = np.array(sorted(spans), np.uint64).T
+    index = starts.searchsorted(addresses, "right") - 1
+    return np.asarray((index >= 0) & (addresses < np.maximum.accumulate(ends)[index]))
+
+
+class RootNames:
+    def __init__(
+        self,
+        objects: Sequence[LoadedObject],
+        mappings: Sequence[Mapping],
+        threads: Sequence[ThreadRoots],
+    ) -> None:
+        self._objects = objects
+        self._mappings = mappings
+        self._threads = threads
+        self._names: dict[int, Names] = {}
+        self._known = {IN_REGISTER: "a register", IN_KERNEL: "epoll or a timer, in the kernel"}
+
+    def describe(self, address: int) -> str:
+        if address not in self._known:
+            self._known[address] = self._global(address) or self._region(address)
+        return self._known[address]
+
+    def _global(self, address: int) -> str | None:
+        for each in self._objects:
+            inner = address - each.bias
+            if any(s.is_data and 0 <= inner - s.address < s.memory_size for s in each.elf.segments):
+                names = self._names.setdefault(each.bias, Names(each.elf, each.mapping.name))
+                symbol = names.covering(inner)
+                name = (
+                    f"the global {readable_name(symbol.name)}"
+                    if symbol
+                    else f"a global at +{inner:#x}"
+                )
+                return f"{name} in {each.mapping.name}"
+        return None
+
+    def _region(self, address: int) -> str:
+        mapping = self._mappings[bisect.bisect(self._mappings, address, key=lambda m: m.start) - 1]
+        for thread in self._threads:
+            if mapping.start <= thread.sp < mapping.end:
+                return f"the stack of thread {thread.tid}"
+            if abs(address - thread.thread_pointer) < PAGE:
+                return f"a thread-local variable of thread {thread.tid}"
+        if mapping.inode:
+            return f"a mapping of {mapping.name}"
+        return "memory from before the trace, or not from the allocator"

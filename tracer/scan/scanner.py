@@ -1,0 +1,191 @@
+"""Scans a process for pointers to its blocks, as gently as its size and activity allow."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Protocol
+
+import numpy as np
+
+from tracer.capture.heap import Scan
+from tracer.kernel.tracing import Kernel
+from tracer.scan.glibc import FreeChunks, Span, usable_sizes
+from tracer.scan.graph import Extents, Flags, Graph, TooManyPointers
+from tracer.scan.moving import Confirmation, PageHashes
+from tracer.scan.roots import (
+    IN_KERNEL,
+    IN_REGISTER,
+    RootNames,
+    dead_stack_spans,
+    inside,
+    kernel_held_values,
+)
+from tracer.scan.snapshot import Camera
+from tracer.scan.threads import ThreadRoots, ThreadWatch, stopped_thread
+from tracer.target.loader import LoadedObject, loaded_objects
+from tracer.target.mappings import read_mappings
+from tracer.target.memory import PAGE, LiveMemory, Memory, Words, touched_pages
+from tracer.target.pause import Pause, paused
+from tracer.target.process import Process
+from tracer.target.ptrace import Tracee
+
+_PAUSE_ATTEMPTS = 5
+
+
+class BlockSource(Protocol):
+    def read(self, before: int) -> tuple[Words, Words, Flags]:
+        """The blocks made before that time and still held, in order.
+
+        Their addresses, their sizes, and whether each is from glibc's allocator.
+        """
+
+    def still_held(self, chosen: Flags) -> Flags:
+        """Which of those that `read` gave have not been freed since."""
+
+
+@dataclass(frozen=True)
+class Reachability:
+    """The arrays go with the blocks that the source gave."""
+
+    scan: Scan
+    # The address of a root that leads to each block, or 0.
+    held_by: Words
+    indirect: Flags
+    describe_root: Callable[[int], str]
+
+    @property
+    def lost(self) -> Flags:
+        result: Flags = self.held_by == 0
+        return result
+
+
+class ScanFailed(Exception):
+    """Its text completes "Not scanned, because ..."."""
+
+
+class Scanner:
+    def __init__(
+        self, kernel: Kernel, process: Process, source: BlockSource, glibc: LoadedObject | None
+    ) -> None:
+        self._kernel = kernel
+        self._process = process
+        self._source = source
+        self._glibc = glibc
+        self._started = time.monotonic()
+        self._hashes = PageHashes()
+
+    def scan_gently(self) -> Reachability:
+        """No thread is paused for over 10 ms."""
+        camera = Camera(self._kernel, self._process)
+        now = time.monotonic_ns()
+        if snapshot := camera.take(self._touched_pages):
+            self._trace(snapshot.memory, snapshot.threads, now)
+            return self._result(snapshot.threads, camera.longest_pause, is_exact=True)
+
+        watch = ThreadWatch(self._kernel, self._process)
+        threads = list(watch.roots.values())
+        self._trace(LiveMemory(self._process, self._touched_pages()), threads, now, hashed=True)
+        is_exact = not watch.have_run()
+        if not is_exact and not self._held_by.all():
+            self._confirm(camera, threads)
+        return self._result(threads, camera.longest_pause, is_exact=is_exact)
+
+    def scan_paused(self) -> Reachability:
+        for _ in range(_PAUSE_ATTEMPTS):
+            tids, pause = self._process.live_threads(), Pause(float("inf"))
+            try:
+                with paused(tids, pause):
+                    # One may have been started just before its creator stopped.
+                    if set(self._process.live_threads()) - set(tids):
+                        continue
+                    result = self.scan_held(pause.threads)
+            except PermissionError:
+                raise ScanFailed("a debugger is attached, so it cannot be paused") from None
+            return replace(result, scan=replace(result.scan, longest_pause=pause.seconds))
+        raise ScanFailed("it starts threads faster than they can be paused")
+
+    def scan_held(self, tracees: Sequence[Tracee], dead: Sequence[Span] = ()) -> Reachability:
+        """With every thread stopped. The registers of a thread whose stack is `dead` are too."""
+        threads = [stopped_thread(tracee) for tracee in tracees]
+        is_dead = inside(np.array([thread.sp for thread in threads], np.uint64), dead)
+        threads = [
+            replace(t, values=t.values[:0]) if d else t
+            for t, d in zip(threads, is_dead, strict=True)
+        ]
+        self._trace(
+            LiveMemory(self._process, self._touched_pages()), threads, time.monotonic_ns(), dead
+        )
+        return self._result(threads, 0, is_exact=True)
+
+    def _touched_pages(self) -> Words:
+        self._mappings = read_mappings(self._process)
+        return touched_pages(self._process, self._mappings)
+
+    def _trace(
+        self,
+        memory: Memory,
+        threads: Sequence[ThreadRoots],
+        before: int,
+        dead: Sequence[Span] = (),
+        *,
+        hashed: bool = False,
+    ) -> None:
+        starts, sizes, from_glibc = self._source.read(before)
+        usable = np.where(from_glibc, usable_sizes(sizes), sizes)
+        # A pool's arena holds other blocks. It is left out, so it counts as a root and as kept.
+        self._is_plain = np.append(starts[:-1] + sizes[:-1] <= starts[1:], True)[: len(starts)]
+        self._extents = Extents(starts, np.maximum(sizes, 1), usable).where(self._is_plain)
+        self._graph = graph = Graph(len(self._extents))
+        self._scanned_bytes = len(memory.pages) * PAGE
+        self._is_lower_bound = not from_glibc.all() or not self._glibc
+        if not len(self._extents):
+            self._held_by = np.zeros(0, np.uint64)
+            return
+        try:
+            for pages, rows in memory.batches():
+                graph.add(*self._extents.pointers_in(pages, rows))
+                if hashed:
+                    self._hashes.note(pages, rows)
+        except TooManyPointers:
+            raise ScanFailed("it holds over 300 million pointers") from None
+        self._hashes.end_pass()
+
+        stale = [*dead, *dead_stack_spans(memory, self._mappings, threads)]
+        if self._glibc:
+            free = FreeChunks(memory, self._glibc, threads)
+            stale += free.spans
+            self._is_lower_bound |= not free.is_complete
+        graph.keep_roots(~inside(graph.roots()[0], stale))
+        registers = np.concatenate([thread.values for thread in threads])
+        for place, values in (
+            (IN_REGISTER, registers),
+            (IN_KERNEL, kernel_held_values(self._process)),
+        ):
+            targets = self._extents.targets(values)[1]
+            graph.add_roots(np.full(len(targets), place, np.uint64), targets)
+        self._held_by = graph.reach()
+
+    def _confirm(self, camera: Camera, threads: Sequence[ThreadRoots]) -> None:
+        suspected = self._held_by == 0
+        graph = self._graph.among(suspected)
+        suspects = self._extents.where(suspected)
+        if not Confirmation(self._process, camera, suspects, graph, self._hashes).run(threads):
+            raise ScanFailed("its threads move pointers about too fast to be sure; try --pause")
+        # A block that has been freed since was reachable, and so was all that it pointed to.
+        chosen = self._is_plain.copy()
+        chosen[self._is_plain] = suspected
+        freed = np.flatnonzero(~self._source.still_held(chosen)).astype(np.int32)
+        graph.add_roots(np.full(len(freed), IN_REGISTER, np.uint64), freed)
+        self._held_by[suspected] = graph.reach()
+
+    def _result(
+        self, threads: Sequence[ThreadRoots], pause: float, *, is_exact: bool
+    ) -> Reachability:
+        held_by = np.full(len(self._is_plain), IN_REGISTER, np.uint64)
+        indirect = np.zeros(len(self._is_plain), bool)
+        held_by[self._is_plain] = self._held_by
+        indirect[self._is_plain] = self._graph.indirectly_lost(self._held_by == 0)
+        names = RootNames(loaded_objects(self._process), self._mappings, threads)
+        seconds = time.monotonic() - self._started
+        scan = Scan(self._scanned_bytes, seconds, pause, is_exact, bool(self._is_lower_bound))
+        return Reachability(scan, held_by, indirect, names.describe)

@@ -1,0 +1,73 @@
+"""A consistent copy of some pages and of the registers, in a pause of under 10 ms."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracer.kernel.tracing import Kernel
+from tracer.scan.threads import ThreadRoots, ThreadWatch, stopped_thread
+from tracer.target.memory import BATCH_PAGES, PAGE_WORDS, CopiedMemory, LiveMemory, Words
+from tracer.target.pause import Pause, TooSlow, paused
+from tracer.target.process import Process, Stat
+
+# What is left of 10 ms is for one more batch of pages, and for letting the threads go.
+_PAUSE_SECONDS = 0.006
+MAX_PAGES = 4096
+_ATTEMPTS = 10
+_MAX_STOPPED_THREADS = 64
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    memory: CopiedMemory
+    threads: list[ThreadRoots]
+
+
+class Camera:
+    """It stops only the threads that have been seen to run. The others must sleep through it."""
+
+    def __init__(self, kernel: Kernel, process: Process) -> None:
+        self._kernel = kernel
+        self._process = process
+        self._active: set[int] = set()
+        self.longest_pause = 0.0
+
+    def take(self, choose_pages: Callable[[], Words]) -> Snapshot | None:
+        """`choose_pages` is asked again, within the pause, if new pages were touched."""
+        # Written now, so that no page fault of memtrace's own falls into the pause.
+        rows = np.full((MAX_PAGES, PAGE_WORDS), 0, np.uint64)
+        for _ in range(_ATTEMPTS):
+            watch = ThreadWatch(self._kernel, self._process)
+            self._active = (self._active | watch.running) & watch.roots.keys()
+            faults, pages = self._faults(), choose_pages()
+            if len(pages) > MAX_PAGES or len(self._active) > _MAX_STOPPED_THREADS:
+                return None
+            memory = LiveMemory(self._process, pages)
+            pause = Pause(_PAUSE_SECONDS if self._active else float("inf"))
+            try:
+                with paused(self._active, pause):
+                    if self._faults() != faults:
+                        pages = choose_pages()
+                    if len(pages) > MAX_PAGES:
+                        return None
+                    stopped = [stopped_thread(tracee) for tracee in pause.threads]
+                    for at in range(0, len(pages), BATCH_PAGES):
+                        pause.check()
+                        batch = pages[at : at + BATCH_PAGES]
+                        memory.read_into(batch, rows[at : at + len(batch)])
+            except (TooSlow, ProcessLookupError):
+                continue
+            except PermissionError:
+                return None
+            finally:
+                self.longest_pause = max(self.longest_pause, pause.seconds if self._active else 0)
+            if not (woken := watch.have_run() - self._active):
+                return Snapshot(
+                    CopiedMemory(pages, rows[: len(pages)]), watch.with_stopped(stopped)
+                )
+            self._active |= woken
+        return None
+
+    def _faults(self) -> int:
+        return Stat.read(self._process.folder).page_faults

@@ -1,0 +1,76 @@
+"""A thread's registers, as roots: from a stopped thread, or from one that is asleep."""
+
+import contextlib
+import ctypes
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracer.kernel.tracing import Kernel
+from tracer.target.memory import Words
+from tracer.target.process import Process, read_status
+from tracer.target.ptrace import Tracee
+from tracer.target.x86_64 import LIVE_IN_SYSTEM_CALL, REGISTERS, Registers
+
+_NO_SYSTEM_CALL = 2**63
+
+
+@dataclass(frozen=True)
+class ThreadRoots:
+    tid: int
+    sp: int
+    thread_pointer: int
+    values: Words
+
+    @classmethod
+    def of(cls, tid: int, registers: Registers, vectors: bytes = b"") -> "ThreadRoots":
+        names = REGISTERS if registers.orig_rax >= _NO_SYSTEM_CALL else LIVE_IN_SYSTEM_CALL
+        values = np.array([getattr(registers, name) for name in names], np.uint64)
+        wide = np.frombuffer(vectors, np.uint64, len(vectors) // 8)
+        return cls(tid, registers.rsp, registers.fs_base, np.concatenate((values, wide)))
+
+
+def stopped_thread(tracee: Tracee) -> ThreadRoots:
+    """Compilers move pointers through vector registers, but keep none there across a call."""
+    registers = tracee.registers()
+    in_call = registers.orig_rax < _NO_SYSTEM_CALL
+    return ThreadRoots.of(tracee.tid, registers, b"" if in_call else tracee.vector_registers())
+
+
+class ThreadWatch:
+    """Notes which threads are asleep, so that they need not be stopped if they stay so."""
+
+    def __init__(self, kernel: Kernel, process: Process) -> None:
+        self._process = process
+        self._before = self._switches()
+        # As each last entered the kernel, which for a running one is a moment ago.
+        self.roots: dict[int, ThreadRoots] = {}
+        for tid in self._before:
+            with contextlib.suppress(ProcessLookupError, FileNotFoundError):
+                task = kernel.describe(process.folder / f"task/{tid}")
+                saved = bytes(task.registers).ljust(ctypes.sizeof(Registers), b"\0")
+                registers = Registers.from_buffer_copy(saved)
+                registers.fs_base = task.thread_pointer
+                self.roots[tid] = ThreadRoots.of(tid, registers)
+        self.running = {tid for tid, switches in self._before.items() if switches is None}
+
+    def have_run(self) -> set[int]:
+        """The threads that may have run since, new and ended ones too."""
+        now = self._switches()
+        tids = self._before.keys() | now.keys()
+        return {tid for tid in tids if now.get(tid) is None or now[tid] != self._before.get(tid)}
+
+    def with_stopped(self, stopped: Iterable[ThreadRoots]) -> list[ThreadRoots]:
+        return list((self.roots | {each.tid: each for each in stopped}).values())
+
+    def _switches(self) -> dict[int, tuple[str, str] | None]:
+        """How often each thread has left a CPU, or None if it is running."""
+        counts: dict[int, tuple[str, str] | None] = {}
+        for tid in self._process.threads():
+            with contextlib.suppress(OSError):
+                status = read_status(self._process.folder / f"task/{tid}")
+                switches = (status["voluntary_ctxt_switches"], status["nonvoluntary_ctxt_switches"])
+                if status["State"][0] not in "ZX":
+                    counts[tid] = switches if status["State"][0] in "STt" else None
+        return counts

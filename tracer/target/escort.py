@@ -1,0 +1,152 @@
+"""Stays attached to processes, to hold them at an exec, at their exit and, if asked, at a fork."""
+
+import contextlib
+import mmap
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Protocol
+
+from tracer.target.call_numbers import SYSTEM_CALLS
+from tracer.target.process import Process, Stat, read_status
+from tracer.target.ptrace import Event, Request, Tracee, next_with_news
+
+_AT_BASE = 7
+_MAX_LOADER_STOPS = 100_000
+_GATHER_SECONDS = 1
+_POLL_SECONDS = 0.1
+
+
+class Listener(Protocol):
+    """The process is held while one of these runs."""
+
+    def on_fork(self, process: Process) -> None: ...
+    def on_exec(self, process: Process) -> None: ...
+    def on_exit(self, process: Process, threads: Sequence[Tracee]) -> None: ...
+
+
+def load_libraries(process: Process, tracee: Tracee) -> None:
+    """Runs a process from its exec until its libraries are mapped, and none has been initialised.
+
+    That is when glibc's or musl's loader first makes relocated data read-only. A breakpoint
+    would find the place too, but would kill the process if memtrace died first.
+    """
+    if not process.auxiliary_vector().get(_AT_BASE):
+        return
+    for _ in range(_MAX_LOADER_STOPS):
+        tracee.resume(Request.SYSCALL)
+        if tracee.next_stop().is_system_call:
+            registers = tracee.registers()
+            if (registers.orig_rax, registers.rdx) == (SYSTEM_CALLS["mprotect"], mmap.PROT_READ):
+                return
+
+
+class Escort:
+    """Their signals pass through memtrace, so `poll` must follow every SIGCHLD."""
+
+    def __init__(self, listener: Listener, *, follow_forks: bool) -> None:
+        self._listener = listener
+        events = [Event.EXEC, Event.EXIT, Event.CLONE, *[Event.FORK, Event.VFORK] * follow_forks]
+        self._options = sum(event.option for event in events)
+        self._tracees: dict[int, Tracee] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._tracees)
+
+    def adopt(self, tracee: Tracee) -> None:
+        """Takes a held thread, which runs on at the next `poll`."""
+        tracee.set_options(self._options)
+        self._tracees[tracee.tid] = tracee
+
+    def seize(self, process: Process) -> None:
+        """Raises PermissionError if a debugger has it."""
+        tried: set[int] = set()
+        while untried := set(process.threads()) - tried:
+            for tid in untried:
+                with contextlib.suppress(ProcessLookupError, FileNotFoundError):
+                    folder = process.folder / f"task/{tid}"
+                    # A thread that a seized one has started since is traced already.
+                    is_ours = tried and read_status(folder)["TracerPid"] != "0"
+                    if not is_ours and not Stat.read(folder).is_dead:
+                        self._tracees[tid] = Tracee.seize(tid, self._options)
+            tried |= untried
+
+    def poll(self) -> None:
+        deadline = time.monotonic() + _POLL_SECONDS
+        while self._tracees and time.monotonic() < deadline and (tid := next_with_news()):
+            is_new = tid not in self._tracees
+            tracee = self._tracees.setdefault(tid, Tracee(tid))
+            try:
+                tracee.next_stop()
+            except ProcessLookupError:
+                del self._tracees[tid]
+                continue
+            with contextlib.suppress(ProcessLookupError, FileNotFoundError):
+                try:
+                    self._handle(tracee, is_new)
+                finally:
+                    if tracee.stop:
+                        tracee.resume()
+
+    def release(self) -> None:
+        while self._tracees:
+            _, tracee = self._tracees.popitem()
+            with contextlib.suppress(ProcessLookupError, FileNotFoundError):
+                # A main thread that has exited never stops again.
+                if not tracee.wait(block=False) and Stat.read(Path(f"/proc/{tracee.tid}")).is_dead:
+                    continue
+                if not tracee.stop:
+                    tracee.request(Request.INTERRUPT)
+                    tracee.next_stop()
+                tracee.hide_interruption()
+                tracee.detach()
+            if not self._tracees and (newborn := next_with_news()):
+                self._release_newborn(newborn)
+
+    def _release_newborn(self, tid: int) -> None:
+        with contextlib.suppress(OSError):
+            if not Stat.read(Path(f"/proc/{tid}")).is_dead:
+                self._tracees[tid] = Tracee(tid)
+
+    def _handle(self, tracee: Tracee, is_new: bool) -> None:
+        assert tracee.stop
+        if tracee.stop.pending_signal:
+            # Untraced, a signal that is ignored would not have woken it.
+            tracee.hide_interruption(only_untimed=True)
+        elif is_new or tracee.stop.event in (Event.EXEC, Event.EXIT):
+            process = Process(int(read_status(Path(f"/proc/{tracee.tid}"))["Tgid"]))
+            if tracee.stop.event == Event.EXEC:
+                load_libraries(process, tracee)
+                self._listener.on_exec(process)
+            elif tracee.stop.event == Event.EXIT:
+                self._on_thread_exit(process, tracee)
+            elif process.pid == tracee.tid:
+                self._listener.on_fork(process)
+
+    def _on_thread_exit(self, process: Process, tracee: Tracee) -> None:
+        """When the whole process ends, all its threads are held first: their stacks are roots."""
+        others = [self._tracees[tid] for tid in process.live_threads() if tid in self._tracees]
+        others.remove(tracee)
+        if others and tracee.registers().orig_rax == SYSTEM_CALLS["exit"]:
+            return
+        deadline, waiting = time.monotonic() + _GATHER_SECONDS, others
+        try:
+            while waiting := [each for each in waiting if not _has_reached_exit(each)]:
+                # The others go on running if this one was ended by another's exec.
+                if time.monotonic() > deadline:
+                    return
+                time.sleep(0.001)
+            self._listener.on_exit(process, [tracee, *(each for each in others if each.stop)])
+        finally:
+            for each in others:
+                if each.stop and each.stop.event == Event.EXIT:
+                    with contextlib.suppress(ProcessLookupError):
+                        each.resume()
+
+
+def _has_reached_exit(tracee: Tracee) -> bool:
+    try:
+        stop = tracee.wait(block=False)
+    except ProcessLookupError:
+        return True
+    return stop is not None and stop.event == Event.EXIT

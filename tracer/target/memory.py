@@ -1,0 +1,142 @@
+"""Reading the pages that a process has touched, without touching any other."""
+
+import bisect
+import contextlib
+import ctypes
+import mmap
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracer.target.call_numbers import SYSTEM_CALLS
+from tracer.target.libc import system_call
+from tracer.target.mappings import Mapping
+from tracer.target.process import Process
+
+PAGE = mmap.PAGESIZE
+PAGE_WORDS = PAGE // 8
+# At most IOV_MAX, and small enough to stay in the processor's cache.
+BATCH_PAGES = 256
+
+Words = NDArray[np.uint64]
+
+_PRESENT_OR_SWAPPED, _FILE_OR_SHARED = np.uint64(3 << 62), np.uint64(1 << 61)
+_PAGEMAP_BATCH = 2**16
+_LARGEST_RESERVATION = 2**30
+_SHARED_MEMORY = ("/dev/zero", "/dev/shm/")
+
+
+def touched_pages(process: Process, mappings: Sequence[Mapping]) -> Words:
+    """The address of each page that may hold what the process has written, in order."""
+    found = [np.zeros(0, np.uint64)]
+    with open_pagemap(process) as pagemap:
+        for mapping in filter(_may_hold_data, mappings):
+            found += pages_in_use(pagemap, mapping.start, mapping.end, own=mapping.is_private)
+    return np.concatenate(found)
+
+
+@contextlib.contextmanager
+def open_pagemap(process: Process) -> Iterator[int]:
+    with (process.live_folder() / "pagemap").open("rb", buffering=0) as pagemap:
+        yield pagemap.fileno()
+
+
+def pages_in_use(pagemap: int, start: int, end: int, *, own: bool = False) -> Iterator[Words]:
+    """Those in memory or in swap. With `own`, not those that are still a file's."""
+    for first in range(start // PAGE, end // PAGE, _PAGEMAP_BATCH):
+        count = min(_PAGEMAP_BATCH, end // PAGE - first)
+        entries = np.frombuffer(os.pread(pagemap, count * 8, first * 8), np.uint64)
+        used = entries & _PRESENT_OR_SWAPPED != 0
+        if own:
+            used &= entries & _FILE_OR_SHARED == 0
+        yield (np.flatnonzero(used) + first).astype(np.uint64) * np.uint64(PAGE)
+
+
+def _may_hold_data(mapping: Mapping) -> bool:
+    is_device = mapping.path.startswith("/dev/") and not mapping.path.startswith(_SHARED_MEMORY)
+    if is_device or mapping.is_code_file or mapping.path.startswith(("[v", "[uprobes")):
+        return False
+    if mapping.permissions.startswith("---"):
+        return not mapping.inode and mapping.size <= _LARGEST_RESERVATION
+    return mapping.is_private or "w" in mapping.permissions
+
+
+class LiveMemory:
+    def __init__(self, process: Process, pages: Words) -> None:
+        self.pages = pages
+        self._tid = process.live_thread()
+        self._file = Path(f"/proc/{self._tid}/mem").open("rb", buffering=0)  # noqa: SIM115
+
+    def __del__(self) -> None:
+        if hasattr(self, "_file"):
+            self._file.close()
+
+    def batches(self) -> Iterator[tuple[Words, Words]]:
+        """Some pages' addresses, and their words, one row a page. The rows are reused."""
+        buffer = np.empty((BATCH_PAGES, PAGE_WORDS), np.uint64)
+        for at in range(0, len(self.pages), BATCH_PAGES):
+            pages = self.pages[at : at + BATCH_PAGES]
+            self.read_into(pages, buffer[: len(pages)])
+            yield pages, buffer[: len(pages)]
+
+    def read_into(self, pages: Words, rows: Words) -> None:
+        """A page that is no longer mapped reads as zeros."""
+        while len(pages):
+            starts = np.flatnonzero(np.append(True, np.diff(pages) != PAGE))
+            lengths = np.diff(np.append(starts, len(pages))).astype(np.uint64) * np.uint64(PAGE)
+            remote = np.column_stack((pages[starts], lengths))
+            local = (ctypes.c_uint64 * 2)(rows.ctypes.data, rows.nbytes)
+            spans = (ctypes.addressof(local), 1, remote.ctypes.data, len(remote))
+            try:
+                done = system_call(SYSTEM_CALLS["process_vm_readv"], self._tid, *spans) // PAGE
+            except ProcessLookupError:
+                raise
+            except OSError:
+                # Only /proc reads a page that is protected against reading.
+                rows[0] = np.frombuffer(
+                    self.read(int(pages[0]), PAGE).ljust(PAGE, b"\0"), np.uint64
+                )
+                done = 1
+            pages, rows = pages[done:], rows[done:]
+
+    def read(self, address: int, size: int) -> bytes:
+        """Fewer bytes, or none, where nothing is mapped."""
+        try:
+            return os.pread(self._file.fileno(), size, address)
+        except (OSError, OverflowError):
+            return b""
+
+
+class CopiedMemory:
+    """The same view of a copy."""
+
+    def __init__(self, pages: Words, rows: Words) -> None:
+        self.pages = pages
+        self._rows = rows
+        self._bytes = memoryview(rows.reshape(-1).view(np.uint8).data)
+        self._index = {page: index for index, page in enumerate(pages.tolist())}
+
+    def batches(self) -> Iterator[tuple[Words, Words]]:
+        for at in range(0, len(self.pages), BATCH_PAGES):
+            pages = self.pages[at : at + BATCH_PAGES]
+            yield pages, self._rows[at : at + len(pages)]
+
+    def read(self, address: int, size: int) -> bytes:
+        """A page that was never touched reads as zeros."""
+        index, inside = self._index.get(address - address % PAGE), address % PAGE
+        part = min(size, PAGE - inside)
+        head = bytes(part if index is None else self._bytes[index * PAGE + inside :][:part])
+        return head + self.read(address + part, size - part) if part < size else head
+
+
+Memory = LiveMemory | CopiedMemory
+
+
+def is_touched(memory: Memory, address: int) -> bool:
+    """To read any other page would bring it into the process's memory."""
+    page, pages = address - address % PAGE, memory.pages.data
+    index = bisect.bisect_left(pages, page)
+    return index < len(pages) and pages[index] == page
