@@ -20,6 +20,13 @@ ROOT = Path(__file__).parents[1]
 PROGRAMS = ROOT / "tests/programs"
 MEMTRACE = [sys.executable, "-m", "tracer"]
 PRIVATE_NETWORK = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+# The one capability lets it read a checkout that only root may.
+NOBODY = [
+    "setpriv",
+    "--reuid=65534",
+    "--inh-caps=+dac_read_search",
+    "--ambient-caps=+dac_read_search",
+]
 # Programs that drop their privileges must still be able to read their own files.
 BUILDS = Path(tempfile.mkdtemp(prefix="memtrace-tests-"))
 BUILDS.chmod(0o755)
@@ -59,6 +66,12 @@ def report_of(command, *arguments, **options):
     result = memtrace(command, "--json", *arguments, **options)
     assert result.returncode == 0, result.stderr
     return json.loads(result.stdout)
+
+
+def save_capture(path, *command):
+    result = memtrace("leaks", "-w", path, "--", *command)
+    assert result.returncode == 0, result.stderr
+    return path
 
 
 def wait_until(condition, seconds=20):

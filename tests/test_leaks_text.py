@@ -75,7 +75,7 @@ def test_a_terminal_gets_a_status_line():
         os.write(screen, b"\n")
         shown = b""
         while not re.search(
-            rb"\r\x1b\[K00:00:\d\d  [1-9][\d,]+ allocations/s  .* outstanding", shown
+            rb"\r\x1b\[J00:00:\d\d  [1-9][\d,]+ allocations/s  .* outstanding", shown
         ):
             shown += os.read(screen, 4096)
     assert b"Tracing the heap of pairs" in shown

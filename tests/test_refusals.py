@@ -1,7 +1,7 @@
 """What cannot be done gets one message, with its cause and its remedy."""
 
 import pytest
-from harness import MEMTRACE, Target, build, memtrace, output_of
+from harness import MEMTRACE, NOBODY, Target, build, memtrace, output_of
 
 
 def assert_refused(result, *phrases, status=1):
@@ -59,14 +59,7 @@ def test_a_command_that_cannot_be_traced_never_runs(tmp_path):
 
 
 def test_not_root():
-    # The one capability lets it read a checkout that only root may.
-    nobody = [
-        "setpriv",
-        "--reuid=65534",
-        "--inh-caps=+dac_read_search",
-        "--ambient-caps=+dac_read_search",
-    ]
-    result = output_of(*nobody, *MEMTRACE, "leaks", "--", "true")
+    result = output_of(*NOBODY, *MEMTRACE, "leaks", "--", "true")
     assert_refused(result, "needs root", "sudo memtrace leaks -- true")
 
 

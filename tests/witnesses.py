@@ -46,3 +46,16 @@ def valgrind_summary(*command, **options):
     found = re.findall(r"== +([a-z ]+): (\d+) bytes in (\d+) blocks", log)
     assert found, log
     return {label: (int(size), int(count)) for label, size, count in found}
+
+
+def pprof_top(profile, *options):
+    """Each function's flat and cumulative bytes, as `go tool pprof` has them."""
+    flags = ("-top", "-unit=B", "-nodefraction=0", "-symbolize=none", *options)
+    result = output_of("go", "tool", "pprof", *flags, profile)
+    rows = re.findall(
+        r"^ *(\d+)B? +\S+% +\S+% +(\d+)B? +\S+% +(.*?)(?: \((?:partial-)?inline\))?$",
+        result.stdout,
+        re.M,
+    )
+    assert rows, result.stderr
+    return {name: (int(flat), int(cumulative)) for flat, cumulative, name in rows}

@@ -16,6 +16,7 @@ from tracer.binary.probe_sites import EMULATED, copied_register, decoder, whole_
 from tracer.binary.unwind_table import UnwindTable
 
 _MAX_INSTRUCTIONS = 20_000
+_MAX_FORWARDS = 4
 _LONGEST_INSTRUCTION = 15
 _DEAD_ENDS = (x86.X86_INS_UD2, x86.X86_INS_HLT, x86.X86_INS_INT3)
 
@@ -56,6 +57,24 @@ class ExitFinder:
                 expanded.add(last.address)
                 pending += self._successors(last)
         return sites
+
+    def forwards_to(self, entry: int) -> int | None:
+        """Where a function leads that does nothing but jump to another."""
+        target = None
+        for _ in range(_MAX_FORWARDS):
+            run = [
+                each
+                for each in self._straight_run(target or entry)
+                if each.id != x86.X86_INS_ENDBR64
+            ]
+            if (
+                len(run) != 1
+                or run[0].id != x86.X86_INS_JMP
+                or not (onward := self._successors(run[0]))
+            ):
+                break
+            target = onward[0][0]
+        return target
 
     def _straight_run(self, address: int) -> list[Any]:
         """Up to and including the next instruction that may go elsewhere."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from tracer.capture.run import Run
-from tracer.capture.stacks import Stack
+from tracer.capture.stacks import Frame, Stack
 
 
 @dataclass(frozen=True)
@@ -92,8 +92,8 @@ class Spin:
     per_second: float
     cpu_share: float
     stack: Stack
-    # The index in the stack of the innermost frame that all samples share.
-    shared_frame: int | None
+    # The innermost frame that all samples share.
+    shared: Frame | None
     birth: Birth
     blocked_signals: tuple[str, ...]
     # What SIGTERM would meet: "default", "blocked", "ignored" or "caught".
@@ -104,6 +104,12 @@ class Spin:
     # Seconds into the trace.
     found_at: float = 0
     ended_at: float | None = None
+
+    @property
+    def shared_frame(self) -> int | None:
+        """Its index in the stack."""
+        frames = self.stack.frames
+        return frames.index(self.shared) if self.shared in frames else None
 
 
 @dataclass(frozen=True)

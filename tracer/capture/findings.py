@@ -3,14 +3,16 @@
 from tracer.capture.calls import CallsCapture
 from tracer.capture.children import ForksCapture, SpinsCapture
 from tracer.capture.heap import HeapCapture
+from tracer.capture.rss import RssCapture
 
-Capture = HeapCapture | ForksCapture | SpinsCapture | CallsCapture
+Capture = HeapCapture | ForksCapture | SpinsCapture | CallsCapture | RssCapture
 
 COMMANDS: dict[type, str] = {
     HeapCapture: "leaks",
     ForksCapture: "forkcrash",
     SpinsCapture: "spin",
     CallsCapture: "syscalls",
+    RssCapture: "rss",
 }
 
 
@@ -25,3 +27,5 @@ def has_findings(capture: Capture) -> bool:
             return bool(capture.spins)
         case CallsCapture():
             return bool(capture.double_closes)
+        case RssCapture():
+            return any(footprint.is_growing for footprint in capture.footprints)

@@ -37,6 +37,8 @@ class Holder:
     resident_bytes: int | None = None
     # For a sampled figure: the standard error of `bytes`.
     error_bytes: int | None = None
+    # For a Go heap, which is seen whole: how much of `bytes` came during the trace.
+    growth_bytes: int | None = None
     blocks: tuple[Block, ...] = ()
 
     @property
@@ -95,8 +97,9 @@ class HeapActivity:
 
     pid: int
     allocator: str
-    allocations: int
-    frees: int
+    # None where the figures come from a profile, and no calls were seen.
+    allocations: int | None
+    frees: int | None
     # An estimate of the CPU time that the probes took from the process.
     cost_seconds: float
     # Held at the end, but left out for being younger than --older.
@@ -107,6 +110,8 @@ class HeapActivity:
     not_scanned: str | None = None
     peak: Peak | None = None
     history: tuple[Moment, ...] = ()
+    # Completes "The Go heap cannot be read, because ...".
+    go_problem: str | None = None
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ class ProcessInfo:
     ending: str | None = None
 
     def __str__(self) -> str:
-        return f"{self.name} ({self.pid})"
+        return f"{self.name} ({self.pid})" if self.pid else self.name
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,10 @@ def growth_per_second(times: Sequence[float], sizes: NDArray[Any]) -> NDArray[np
     return np.where(is_growing, rate, 0)
 
 
+def per_hour(rate: float, times: Sequence[float]) -> int | None:
+    return round(rate * 3600) if rate and times[-1] - times[0] >= LEAST_SECONDS_FOR_RATE else None
+
+
 class Series(Generic[T]):
     """Evenly spaced samples of a run of any length, in constant memory."""
 

@@ -7,9 +7,12 @@ import sys
 import click
 
 import tracer
+from tracer.cli.diff import diff
 from tracer.cli.doctor import doctor
 from tracer.cli.forkcrash import forkcrash
 from tracer.cli.leaks import leaks
+from tracer.cli.report import report
+from tracer.cli.rss import rss
 from tracer.cli.spin import spin
 from tracer.cli.syscalls import syscalls
 from tracer.cli.terminal import terminal
@@ -22,7 +25,7 @@ def memtrace() -> None:
     """Investigate a live Linux process, with no restart, rebuild or kernel headers."""
 
 
-for command in (leaks, forkcrash, spin, syscalls, doctor):
+for command in (leaks, forkcrash, spin, syscalls, rss, report, diff, doctor):
     memtrace.add_command(command)
 
 

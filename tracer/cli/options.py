@@ -53,6 +53,8 @@ class TraceOptions:
     duration: float | None
     as_json: bool
     check: bool
+    write: Path | None
+    force: bool
 
     @property
     def has_target(self) -> bool:
@@ -101,6 +103,14 @@ _shared = combine(
     ),
     click.option("--wait", is_flag=True, help="Wait until a process has the name."),
     click.option("-d", "--duration", type=DURATION, help="Stop after this long: 30, 30s, 5m, 18h."),
+    click.option(
+        "-w",
+        "--write",
+        type=click.Path(path_type=Path),
+        metavar="FILE",
+        help="Also save a capture (.mtrace).",
+    ),
+    click.option("--force", is_flag=True, help="Let -w replace an existing file."),
     click.option("--json", "as_json", is_flag=True, help="Print the final report as JSON."),
     check_option,
 )
@@ -114,7 +124,8 @@ def trace_command(*, needs_target: bool = True) -> Callable[[Callable[..., None]
         def run(pids: tuple[tuple[int, ...], ...], **values: Any) -> None:
             context = click.get_current_context()
             shared = {
-                name: values.pop(name) for name in ("names", "wait", "duration", "as_json", "check")
+                name: values.pop(name)
+                for name in ("names", "wait", "duration", "as_json", "check", "write", "force")
             }
             options = TraceOptions(sum(pids, ()), command=context.meta["command"], **shared)
             if needs_target and not options.has_target:
@@ -154,3 +165,52 @@ suppress_option = click.option(
     metavar="FILE",
     help="Leave out the stacks that a valgrind or LeakSanitizer suppression file names.",
 )
+
+
+def _parse_pattern(text: str) -> re.Pattern[str]:
+    try:
+        return re.compile(text)
+    except re.error as error:
+        raise ValueError(f"{text!r} is not a regular expression: {error}.") from None
+
+
+def format_options(*formats: str) -> Decorator:
+    """For the commands that read captures."""
+    return combine(
+        click.option(
+            "--format",
+            "form",
+            type=click.Choice(formats, case_sensitive=False),
+            default="text",
+            show_default=True,
+            help="How to show it.",
+        ),
+        click.option("--json", "as_json", is_flag=True, help="The same as --format json."),
+        click.option(
+            "-o",
+            "--output",
+            type=click.Path(dir_okay=False, path_type=Path),
+            help="Write to this file, in place of standard output.",
+        ),
+        click.option(
+            "--focus",
+            type=Parsed("regex", _parse_pattern),
+            help="Only the stacks with such a function or module.",
+        ),
+        click.option(
+            "--ignore",
+            type=Parsed("regex", _parse_pattern),
+            help="Leave out the stacks with such a function or module.",
+        ),
+        click.option(
+            "--debug-dir",
+            "debug_dirs",
+            type=click.Path(exists=True, file_okay=False, path_type=Path),
+            multiple=True,
+            help="Name the frames of stripped files from the debug files in this folder.",
+        ),
+        click.option("--debuginfod", is_flag=True, help="Or from the servers in $DEBUGINFOD_URLS."),
+        suppress_option,
+        view_options,
+        check_option,
+    )

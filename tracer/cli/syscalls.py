@@ -57,6 +57,6 @@ def syscalls(
         stacks,
         payloads,
         print_calls=not (summary or options.as_json),
-        keep_calls=options.as_json and not summary,
+        keep_calls=bool(options.as_json or options.write) and not summary,
     )
     run_trace(options, lambda: CallsInvestigation(calls), View(summary=summary))

@@ -9,12 +9,15 @@ from collections.abc import Iterable
 from tracer.errors import MemtraceError
 from tracer.render.text import clip, paragraph, printable
 
-_CLEAR_LINE = "\r\x1b[K"
+_CLEAR = "\r\x1b[J"
 
 
 class Terminal:
     def __init__(self) -> None:
-        self._has_status = False
+        self.is_live = os.isatty(2) and os.environ.get("TERM") != "dumb"
+        # Lines that stand above the status line, and are redrawn with it.
+        self.panel: list[str] = []
+        self._lines_drawn = 0
         # The reader of standard output has gone, as `head` does.
         self.is_unread = False
 
@@ -31,18 +34,23 @@ class Terminal:
             self.say(line)
 
     def show_status(self, text: str) -> None:
-        """An empty text removes the line."""
-        if (text or self._has_status) and os.isatty(2) and os.environ.get("TERM") != "dumb":
-            self._has_status = bool(text)
-            with contextlib.suppress(OSError):
-                width = os.get_terminal_size(2).columns or 80
-                self._to_stderr(_CLEAR_LINE + clip(text, width - 1))
+        """An empty text removes the line and the panel."""
+        if not self.is_live or not (text or self._lines_drawn):
+            return
+        with contextlib.suppress(OSError):
+            width, height = os.get_terminal_size(2)
+            lines = [*self.panel[: (height or 24) - 2], text] if text else []
+            back = f"\x1b[{self._lines_drawn - 1}A" if self._lines_drawn > 1 else ""
+            self._to_stderr(
+                back + _CLEAR + "\n".join(clip(each, (width or 80) - 1) for each in lines)
+            )
+            self._lines_drawn = len(lines)
 
-    def report(self, pieces: Iterable[str]) -> None:
+    def report(self, pieces: Iterable[str | bytes]) -> None:
         self.show_status("")
         try:
             for piece in pieces:
-                sys.stdout.buffer.write(piece.encode())
+                sys.stdout.buffer.write(piece.encode() if isinstance(piece, str) else piece)
             sys.stdout.buffer.flush()
         except OSError as error:
             # Python flushes again as it exits, and would complain.

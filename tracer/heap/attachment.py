@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tracer.abi import const, struct
 from tracer.errors import MemtraceError
-from tracer.heap.allocators import AllocatorChoice, find_allocators
+from tracer.golang.heap import GoHeap
+from tracer.golang.runtime import is_go
+from tracer.heap.allocators import Allocator, AllocatorChoice, NoAllocator, find_allocators
 from tracer.heap.probes import Probes
 from tracer.heap.tables import HeapTables
 from tracer.heap.traced import TracedHeap
@@ -54,10 +56,11 @@ class Attachment:
         else:
             require_64_bit(process)
             process.name = process.read_name()
-            allocators = find_allocators(str(process), loaded_objects(process), self._choice)
+            allocators = self._find_allocators(heap)
             self._stacks.modules.load_process(process)
         # A call that both sets of probes see is still recorded once.
         links = self.probes.attach(process, allocators)
+        self._retries.pop(process.pid, None)
         self.detach(heap)
         heap.links, heap.allocators, self.heaps[process.pid] = links, allocators, heap
         self._enter_image(heap, self._kernel.add_process(process).image)
@@ -72,7 +75,11 @@ class Attachment:
         for pid, (due, tries) in list(self._retries.items()):
             if due <= now:
                 del self._retries[pid]
-                self._attach_again(self.heaps[pid], tries - 1)
+                if heap := self.heaps.get(pid):
+                    self.notes.append(
+                        f"{heap.process} called exec, which freed all it held before."
+                    )
+                    self._attach_again(heap, tries - 1)
         due_forks = {child: parent for child, (due, parent) in self._forks.items() if due <= now}
         for child in due_forks:
             del self._forks[child]
@@ -87,6 +94,18 @@ class Attachment:
         for heap in self.heaps.values():
             self.detach(heap)
         self._closer.shutdown()
+
+    def _find_allocators(self, heap: TracedHeap) -> list[Allocator]:
+        """A Go program may have a C heap as well. Its own code is never probed."""
+        objects = loaded_objects(heap.process)
+        program = next((each for each in objects if is_go(each.elf)), None)
+        heap.go = GoHeap(heap.process, program) if program else None
+        try:
+            return find_allocators(str(heap.process), objects, self._choice)
+        except NoAllocator:
+            if heap.go:
+                return []
+            raise
 
     def _pays(self, child: int) -> bool:
         with contextlib.suppress(OSError):
@@ -119,7 +138,6 @@ class Attachment:
         event = struct.exec_event.from_buffer_copy(record)
         heap = self.heaps.get(event.event.pid)
         if heap and self._enter_image(heap, event.image):
-            self.notes.append(f"{heap.process} called exec, which freed all that it held before.")
             self._retries[event.event.pid] = time.monotonic() + _RETRY_SECONDS, _RETRIES
 
     def _on_anchor_exit(self, record: bytes) -> None:

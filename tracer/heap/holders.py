@@ -9,7 +9,7 @@ import numpy as np
 
 from tracer.capture.heap import Block, Holder, Peak
 from tracer.capture.stacks import Stack
-from tracer.capture.trend import LEAST_SECONDS_FOR_RATE, growth_per_second
+from tracer.capture.trend import growth_per_second, per_hour
 from tracer.heap.probes import Function
 from tracer.heap.tables import Blocks
 from tracer.heap.traced import Sample, TracedHeap
@@ -57,9 +57,9 @@ class Grouping:
                 index = np.minimum(sample.origins.searchsorted(self._keys), len(sample.origins) - 1)
                 found = sample.origins[index] == self._keys
                 np.add.at(sizes[:, column], self._group_of_key[found], sample.sizes[index[found]])
-        has_rate = times[-1] - times[0] >= LEAST_SECONDS_FOR_RATE
-        rates = growth_per_second(times, sizes).tolist()
-        return [(rate > 0, round(rate * 3600) if rate and has_rate else None) for rate in rates]
+        return [
+            (rate > 0, per_hour(rate, times)) for rate in growth_per_second(times, sizes).tolist()
+        ]
 
 
 class Ledger:
@@ -174,8 +174,7 @@ class Ledger:
                 resident_bytes=used,
             )
             for (stack, name), size, count, (grows, rate), used in columns
-            # What an allocator maps for itself is counted as its blocks.
-            if not (stack.frames and _ALLOCATOR_LIBRARY.match(stack.frames[0].module))
+            if not self._is_allocators_own(stack)
         ]
 
     def peak(self, level: Any, started: int) -> Peak | None:
@@ -195,6 +194,16 @@ class Ledger:
         holders.sort(key=lambda holder: -holder.bytes)
         seconds = max(0, level.peak_time - started) / 1e9
         return Peak(level.peak, seconds, tuple(holders[:_PEAK_HOLDERS])) if level.peak else None
+
+    def _is_allocators_own(self, stack: Stack) -> bool:
+        """What an allocator maps counts as its blocks. The kernel misses that only in a free."""
+        if stack.frames and _ALLOCATOR_LIBRARY.match(stack.frames[0].module):
+            return True
+        allocators = self._heap.allocators
+        frees = {
+            s.name for each in allocators for s, how in each.functions.items() if not how.returns
+        }
+        return any(frame.symbol in frees for frame in stack.frames)
 
     def _roots(self, grouping: Grouping, blocks: Blocks, shown: Records) -> list[str | None]:
         """What holds the oldest kept block of each of the largest groups."""

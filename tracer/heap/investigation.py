@@ -69,7 +69,11 @@ class HeapInvestigation(Investigation):
         kernel.control.max_size = -1 if options.max_size is None else options.max_size
 
     def add(self, process: Process) -> None:
-        self._attachment.attach(TracedHeap(process, OverheadGuard(self._options.max_overhead)))
+        heap = TracedHeap(process, OverheadGuard(self._options.max_overhead))
+        self._attachment.attach(heap)
+        if heap.go and not heap.go.read(0) and not heap.allocators:
+            del self._heaps[process.pid]
+            raise _unreadable_go(heap)
 
     def add_launched(self, launch: Launch) -> None:
         require_64_bit(launch.process)
@@ -121,7 +125,10 @@ class HeapInvestigation(Investigation):
         return any(not heap.process.has_exited for heap in self._heaps.values())
 
     def status(self) -> str:
-        outstanding = sum(self._tables.level(heap.image).bytes for heap in self._heaps.values())
+        heaps = self._heaps.values()
+        outstanding = sum(
+            self._tables.level(h.image).bytes + (h.go.bytes if h.go else 0) for h in heaps
+        )
         return f"{self._allocation_rate:,.0f} allocations/s  {format_size(outstanding)} outstanding"
 
     def stop(self) -> None:
@@ -138,6 +145,12 @@ class HeapInvestigation(Investigation):
         options, heaps = self._options, self._heaps.values()
         followed = [ProcessInfo(h.process.pid, h.process.name) for h in heaps if h.is_followed]
         results = [heap.final or self._report_on(heap) for heap in heaps]
+        if (
+            self._stopped_at
+            and heaps
+            and all(h.go and h.go.problem and not h.allocators for h in heaps)
+        ):
+            raise _unreadable_go(next(iter(heaps)))
         results += [(holders, activity) for _, holders, activity in self._ended]
         notes = [*run.notes, *self._attachment.notes, *self._stacks.modules.notes()]
         if self._ended_unlisted:
@@ -232,6 +245,10 @@ class HeapInvestigation(Investigation):
 
     def _take_samples(self) -> None:
         elapsed = self._elapsed()
+        for heap in self._heaps.values():
+            # A launched program has yet to start its runtime, the first time.
+            if heap.go and (heap.guard or self._kernel.control.recording):
+                heap.go.poll(elapsed)
         due = [
             h
             for h in self._heaps.values()
@@ -257,6 +274,9 @@ class HeapInvestigation(Investigation):
     ) -> tuple[list[Holder], HeapActivity]:
         now, options = self._stopped_at or time.monotonic_ns(), self._options
         self._read_usage()
+        if heap.go:
+            heap.go.read(self._elapsed(now))
+        go = heap.go if heap.go and not heap.go.problem else None
         blocks = heap.blocks
         if blocks is None:
             blocks = self._tables.blocks(heap.image) if heap.usage["blocks"] else NO_BLOCKS
@@ -271,9 +291,11 @@ class HeapInvestigation(Investigation):
         holders = ledger.heap_holders(blocks, shown, now, listed=options.list_blocks)
         activity = HeapActivity(
             heap.process.pid,
-            ", ".join(str(each) for each in heap.allocators if each.name),
-            heap.usage["allocations"],
-            heap.usage["frees"],
+            ", ".join(
+                map(str, filter(None, [go, *(each for each in heap.allocators if each.name)]))
+            ),
+            heap.usage["allocations"] if heap.allocators else None,
+            heap.usage["frees"] if heap.allocators else None,
             self._cost(heap),
             young_bytes=int(blocks.size[~shown].sum()),
             young_count=int((~shown).sum()),
@@ -281,5 +303,14 @@ class HeapInvestigation(Investigation):
             not_scanned=heap.not_scanned,
             peak=ledger.peak(self._tables.level(heap.image), self._started_at),
             history=heap.moments(ledger.last_sample),
+            go_problem=heap.go.problem if heap.go else None,
         )
-        return [*holders, *ledger.mapping_holders(newest)], activity
+        return [*(go.holders() if go else ()), *holders, *ledger.mapping_holders(newest)], activity
+
+
+def _unreadable_go(heap: TracedHeap) -> MemtraceError:
+    assert heap.go
+    return MemtraceError(
+        f"The Go heap of {heap.process} cannot be read, because {heap.go.problem}.",
+        "`sudo memtrace rss --stacks` shows which code touches new memory, in any program.",
+    )

@@ -41,7 +41,7 @@ class Probes:
 
     def attach(self, process: Process, allocators: Sequence[Allocator]) -> list[int]:
         """Returns descriptors for `detach_uprobes`."""
-        if _is_confined(process) and not return_probes_pass_seccomp(self._programs):
+        if allocators and _is_confined(process) and not return_probes_pass_seccomp(self._programs):
             raise MemtraceError(
                 f"{process} has a seccomp filter, and on this kernel a return probe would kill it.",
                 "Update the kernel (6.12.14, 6.13.3 and later are safe), or use `memtrace rss "
@@ -100,6 +100,14 @@ class Probes:
     def _place(
         self, elf: ElfFile, functions: Sequence[tuple[Symbol, Signature, str | None]]
     ) -> _Plan:
+        finder = ExitFinder(elf, load_table(elf))
+        # An operator delete that only jumps to free needs no trap of its own.
+        frees = {symbol.address: how for symbol, how, _ in functions if not how.returns}
+        functions = [
+            (symbol, how, allocator)
+            for symbol, how, allocator in functions
+            if how.returns or frees.get(finder.forwards_to(symbol.address) or 0) != how
+        ]
         sites = choose_sites(
             elf, [(symbol, how.arguments, how.returns) for symbol, how, _ in functions]
         )
@@ -121,7 +129,7 @@ class Probes:
                 plan["on_return"].append(probe)
 
         if throwing := [symbol for symbol, how, _ in functions if how.may_throw]:
-            finder, occupied = ExitFinder(elf, load_table(elf)), {site.address for site in sites}
+            occupied = {site.address for site in sites}
             exits = {site for symbol in throwing for site in finder.exits(symbol.address, occupied)}
             plan["on_function_exit"] += (_exit_probe(elf, site) for site in exits)
         return {name: probes for name, probes in plan.items() if probes}

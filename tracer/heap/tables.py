@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from tracer.abi import struct
 from tracer.errors import MemtraceError
-from tracer.kernel.maps import Records
+from tracer.kernel.maps import Map, Records
 from tracer.kernel.tracing import Kernel
 
 HEAP_FILES = ("blocks.c", "heap.c", "chains.c")
@@ -34,7 +35,7 @@ class Blocks:
         return len(self.address)
 
     def where(self, chosen: Records) -> "Blocks":
-        if chosen.dtype == bool and chosen.all():
+        if chosen.all():
             return self
         return Blocks(*(column[chosen] for column in vars(self).values()))
 
@@ -50,14 +51,20 @@ class HeapTables:
         self._has_grown = False
 
     def blocks(self, image: int) -> Blocks:
-        parts = [[np.zeros(0, np.uint64)] * 4]
-        for table in self._block_maps:
-            for keys, values in table.batches(struct.block_key, struct.block):
-                own = keys["image"] == image
-                columns = (keys["address"], values["size"], values["time"], values["origin"])
-                parts.append([column[own] for column in columns])
-        blocks = Blocks(*map(np.concatenate, zip(*parts, strict=True)))
-        return blocks.where(np.argsort(blocks.address))
+        def rows_of(table: Map) -> list[Records]:
+            # A struct block is the three words that follow the address in a row.
+            return [
+                np.column_stack((keys["address"], values.view(np.uint64).reshape(-1, 3)))[
+                    keys["image"] == image
+                ]
+                for keys, values in table.batches(struct.block_key, struct.block)
+            ]
+
+        with ThreadPoolExecutor() as pool:
+            rows = np.concatenate(
+                [part for parts in pool.map(rows_of, self._block_maps) for part in parts]
+            )
+        return Blocks(*np.ascontiguousarray(rows.take(np.argsort(rows[:, 0]), axis=0).T))
 
     def still_held(self, image: int, blocks: Blocks) -> Records:
         """A block with the same address and another time is another block."""

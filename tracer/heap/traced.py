@@ -8,6 +8,7 @@ import numpy as np
 
 from tracer.capture.heap import HeapActivity, Holder, Moment, Resident
 from tracer.capture.trend import Series
+from tracer.golang.heap import GoHeap
 from tracer.heap.allocators import GLIBC, Allocator
 from tracer.heap.overhead import OverheadGuard
 from tracer.heap.ranges import Ranges
@@ -16,7 +17,7 @@ from tracer.kernel.maps import Records
 from tracer.scan.scanner import Reachability
 from tracer.target.loader import LoadedObject
 from tracer.target.process import Process
-from tracer.target.resident import read_resident
+from tracer.target.resident import ResidentReader
 
 _FIRST_SAMPLE_SECONDS = 0.25
 
@@ -37,6 +38,7 @@ class TracedHeap:
     is_followed: bool = False
     image: int = 0
     allocators: list[Allocator] = field(default_factory=list)
+    go: GoHeap | None = None
     links: list[int] = field(default_factory=list)
     usage: Usage = field(default_factory=NO_USAGE.copy)
     ranges: Ranges = field(default_factory=Ranges)
@@ -64,10 +66,11 @@ class TracedHeap:
             mapped[each.origin] += each.end - each.start
         keys = np.append(keys[own], np.array(list(mapped), np.uint64))
         sizes = np.append(origins["bytes"][own], np.array(list(mapped.values()), np.int64))
+        held = int(origins["bytes"][own].sum()) + (self.go.bytes if self.go else 0)
         resident, order = None, np.argsort(keys, kind="stable")
         with contextlib.suppress(OSError):
-            resident = read_resident(self.process)
-        return Sample(keys[order], sizes[order], int(origins["bytes"][own].sum()), resident)
+            resident = ResidentReader(self.process).read()
+        return Sample(keys[order], sizes[order], held, resident)
 
     def moments(self, last: tuple[float, Sample]) -> tuple[Moment, ...]:
         series = (*zip(self.samples.times, self.samples.values, strict=True), last)

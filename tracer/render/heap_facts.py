@@ -37,12 +37,9 @@ def process_facts(capture: HeapCapture, activity: HeapActivity, holders: Sequenc
     )
     rows = [("Process", f"{process} {process.ending}")] if process.ending else []
     rows.append(("Allocator", activity.allocator))
-    rows.append(
-        (
-            "Calls",
-            f"{counted(activity.allocations, 'allocation')}, {counted(activity.frees, 'free')}",
-        )
-    )
+    if activity.allocations is not None and activity.frees is not None:
+        calls = f"{counted(activity.allocations, 'allocation')}, {counted(activity.frees, 'free')}"
+        rows.append(("Calls", calls))
     if activity.cost_seconds:
         rows.append(
             (

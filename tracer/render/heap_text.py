@@ -10,7 +10,7 @@ from tracer.render.heap_verdict import advice, verdict
 from tracer.render.stack_text import frame_name, stack_lines
 from tracer.render.text import document, facts, paragraph
 from tracer.render.view import View, ranked
-from tracer.units import counted, format_size
+from tracer.units import counted, format_change, format_size
 
 _MAPPINGS_SHOWN = 3
 
@@ -35,14 +35,14 @@ def heap_report(capture: HeapCapture, view: View) -> str:
             sections.append(facts([*rows, *shared_facts(capture)]))
         else:
             sections.append([f"== {capture.run.process(activity.pid)} ==", *facts(rows)])
-        sections += _entries([each for each in own if each.source != "mmap"], view.top)
+        sections += holder_entries([each for each in own if each.source != "mmap"], view.top)
         if mappings := [each for each in own if each.source == "mmap"]:
             sections.append(["Anonymous mappings, apart from the heap, by what is resident:"])
-            sections += _entries(mappings, min(view.top, max(_MAPPINGS_SHOWN, view.top // 3)))
+            sections += holder_entries(mappings, min(view.top, max(_MAPPINGS_SHOWN, view.top // 3)))
     return document([*sections, paragraph(f"Next: {advice(capture, holders)}")])
 
 
-def _entries(holders: Sequence[Holder], top: int) -> list[list[str]]:
+def holder_entries(holders: Sequence[Holder], top: int) -> list[list[str]]:
     sections = [_entry(rank, holder) for rank, holder in enumerate(holders[:top], 1)]
     if rest := holders[top:]:
         left_out = f"{counted(len(rest), 'smaller stack')} with {amount(rest)}"
@@ -77,7 +77,9 @@ def _function(symbol: str | None) -> str | None:
 def _details(holder: Holder) -> list[str]:
     details = []
     if holder.error_bytes is not None:
-        details.append(f"An estimate, give or take {format_size(holder.error_bytes)}.")
+        details.append(f"Sampled: an estimate, give or take {format_size(holder.error_bytes)}.")
+    if holder.growth_bytes:
+        details.append(f"{format_change(holder.growth_bytes)} during the trace.")
     if holder.resident_bytes is not None:
         details.append(f"{format_size(holder.resident_bytes)} of it is resident.")
     if holder.indirect_bytes:

@@ -10,6 +10,21 @@ from tracer.units import format_duration, format_size
 
 
 def verdict(capture: HeapCapture, holders: Sequence[Holder]) -> str:
+    problems = [
+        f"The Go heap of {capture.run.process(each.pid)} cannot be read, because "
+        f"{each.go_problem}. "
+        "What follows is its C heap alone."
+        for each in capture.activity
+        if each.go_problem
+    ]
+    if any(each.error_bytes is not None for each in holders):
+        return " ".join(
+            [*problems, _findings(capture, holders), "The figures are sampled estimates."]
+        )
+    return " ".join([*problems, _findings(capture, holders)])
+
+
+def _findings(capture: HeapCapture, holders: Sequence[Holder]) -> str:
     subject, span = subject_of(capture.run), format_duration(capture.run.duration)
     if not holders:
         if not any(each.allocations for each in capture.activity):
@@ -41,6 +56,8 @@ def verdict(capture: HeapCapture, holders: Sequence[Holder]) -> str:
         sentences.append(
             f"{amount(growing)}{owner} {kept}keeps growing{rate}, {_whence(capture, growing)}."
         )
+    elif not lost and not capture.run.host.name:
+        sentences.append(f"{subject} has {amount(heap)} in use, {_whence(capture, heap)}.")
     elif not lost:
         is_short = capture.run.duration < LEAST_SECONDS_FOR_VERDICT
         state = (
@@ -49,7 +66,7 @@ def verdict(capture: HeapCapture, holders: Sequence[Holder]) -> str:
             else ", and that is steady"
         )
         sentences.append(
-            f"After {span}, {'it' if sentences else subject} holds {amount(heap)}{state}."
+            f"After {span}, {amount(heap)} is held{'' if sentences else f' by {subject}'}{state}."
         )
     return " ".join(sentences)
 
@@ -60,6 +77,8 @@ def advice(capture: HeapCapture, holders: Sequence[Holder]) -> str:
             "use --fast, which samples and costs almost nothing, or accept the cost with "
             "--max-overhead off."
         )
+    if unread := next((each for each in capture.activity if each.go_problem), None):
+        return f"sudo memtrace rss --stacks -p {unread.pid}, which works without Go's profile."
     if not holders:
         if any(each.allocations for each in capture.activity):
             return "trace for longer, while the process does the work that makes it grow."

@@ -8,8 +8,10 @@ from typing import Any
 from tracer.capture.blame import implicated_module
 from tracer.capture.calls import Call, CallsCapture, DoubleClose
 from tracer.capture.children import Birth, Crash, Fault, ForksCapture, Spin, SpinsCapture
+from tracer.capture.diff import Change, Diff
 from tracer.capture.findings import COMMANDS, Capture
 from tracer.capture.heap import HeapActivity, HeapCapture, Holder
+from tracer.capture.rss import RssCapture
 from tracer.capture.stacks import Frame, Stack
 from tracer.render.view import View, ranked
 
@@ -50,6 +52,11 @@ def json_report(capture: Capture, view: View) -> Iterator[str]:
             lists = {"crashes": map(_crash, capture.crashes), "spins": map(_spin, capture.spins)}
         case SpinsCapture():
             lists = {"spins": map(_spin, capture.spins)}
+        case RssCapture():
+            head["footprints"] = [
+                asdict(each) | {"verdict": each.verdict} for each in capture.footprints
+            ]
+            lists = {"stacks": map(_holder, ranked(capture.holders, view))}
         case CallsCapture():
             head["summary"] = [asdict(each) for each in capture.totals]
             head["calls_not_kept"] = capture.calls_not_kept
@@ -59,6 +66,42 @@ def json_report(capture: Capture, view: View) -> Iterator[str]:
                 "calls": map(_call, capture.calls),
             }
     return _document(head, lists)
+
+
+def json_diff(diff: Diff) -> Iterator[str]:
+    runs = (diff.old, diff.new)
+    head = {
+        "version": VERSION,
+        "command": "diff",
+        "duration": diff.new.duration,
+        "processes": [asdict(each) for each in diff.new.processes],
+        "dropped": {
+            key: sum(getattr(run.dropped, key) for run in runs) for key in asdict(diff.new.dropped)
+        },
+        "old": asdict(diff.old) | {"bytes": diff.old_bytes},
+        "new": asdict(diff.new) | {"bytes": diff.new_bytes},
+        "per": diff.per,
+        "bytes_delta": diff.new_bytes - diff.old_bytes,
+        "functions": [
+            {"function": each.caller.function, "change": size} for each, size in diff.by_caller()
+        ],
+        "footprints": [asdict(each) for each in diff.footprints],
+    }
+    changed = (
+        each for each in diff.changes if diff.amount(each) or each.old_count != each.new_count
+    )
+    return _document(head, {"stacks": (_change(diff, each) for each in changed)})
+
+
+def _change(diff: Diff, change: Change) -> _Entry:
+    fields, stacks = _holder(change.holder)
+    fields |= {
+        "bytes": change.new_bytes,
+        "count": change.new_count,
+        "bytes_delta": change.new_bytes - change.old_bytes,
+        "count_delta": change.new_count - change.old_count,
+    }
+    return fields | ({"bytes_per_unit_delta": diff.amount(change)} if diff.per else {}), stacks
 
 
 def _document(head: dict[str, Any], lists: dict[str, Iterable[_Entry]]) -> Iterator[str]:
@@ -96,6 +139,7 @@ def _holder(holder: Holder) -> _Entry:
         "verdict": holder.verdict,
         "bytes_per_hour": holder.bytes_per_hour,
         "held_by": holder.held_by,
+        "sampled": holder.error_bytes is not None,
         "allocated_by": holder.allocated_by,
         **_completeness(holder.stack),
     }
@@ -103,6 +147,8 @@ def _holder(holder: Holder) -> _Entry:
         fields["resident_bytes"] = holder.resident_bytes
     if holder.error_bytes is not None:
         fields["error_bytes"] = holder.error_bytes
+    if holder.growth_bytes is not None:
+        fields["growth_bytes"] = holder.growth_bytes
     if holder.blocks:
         fields["blocks"] = [asdict(block) for block in holder.blocks]
     return fields, {"frames": holder.stack}
@@ -143,11 +189,10 @@ def _crash(crash: Crash) -> _Entry:
 
 
 def _spin(spin: Spin) -> _Entry:
-    shared = None if spin.shared_frame is None else spin.stack.frames[spin.shared_frame]
     fields = {
         **_pick(spin, "pid", "tid", "name", "kind", "cycle", "per_second", "cpu_share"),
         **_pick(spin, "blocked_signals", "sigterm", "sigterm_is_pending", "found_at", "ended_at"),
-        "function": shared and shared.function,
+        "function": spin.shared and spin.shared.function,
         "waiters": [asdict(each) for each in spin.waiters],
         **_fault(spin.fault),
         **_birth(spin.birth),

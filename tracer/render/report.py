@@ -4,9 +4,11 @@ from tracer.capture.calls import CallsCapture
 from tracer.capture.children import ForksCapture, SpinsCapture
 from tracer.capture.findings import Capture
 from tracer.capture.heap import HeapCapture
+from tracer.capture.rss import RssCapture
 from tracer.render.calls_text import calls_report, stream_text
 from tracer.render.crash_text import crash_sections, forks_report
 from tracer.render.heap_text import heap_report
+from tracer.render.rss_text import rss_report
 from tracer.render.spin_text import spin_sections, spins_report
 from tracer.render.text import WIDTH, document
 from tracer.render.view import View
@@ -22,6 +24,8 @@ def text_report(capture: Capture, view: View) -> str:
             return spins_report(capture)
         case CallsCapture():
             return calls_report(capture, view)
+        case RssCapture():
+            return rss_report(capture, view)
 
 
 def news_text(news: Capture) -> str:

@@ -96,7 +96,10 @@ class Confirmation:
         nearby = np.concatenate([np.append(each.values, np.uint64(each.sp)) for each in threads])
         for _ in range(_SNAPSHOTS):
             # A thread that moves a pointer has the addresses of both places at hand.
-            at_hand = np.intersect1d(nearby & ~np.uint64(PAGE - 1), self._touched)
+            at_hand = np.unique(nearby & ~np.uint64(PAGE - 1))
+            at_hand = at_hand[
+                self._touched.take(self._touched.searchsorted(at_hand), mode="clip") == at_hand
+            ]
             limit = _PAGES_IN_A_SNAPSHOT
             pages = np.union1d(self._hot[:limit], at_hand[: limit // 2])
             if not (snapshot := self._camera.take(lambda: pages)):  # noqa: B023

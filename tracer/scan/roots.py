@@ -12,15 +12,13 @@ from tracer.binary.symbolizer import Names, readable_name
 from tracer.scan.glibc import Span
 from tracer.scan.threads import ThreadRoots
 from tracer.target.loader import LoadedObject
-from tracer.target.mappings import Mapping
+from tracer.target.mappings import GLIBC_ARENA_ALIGNMENT, Mapping
 from tracer.target.memory import PAGE, Memory, Words, is_touched
 from tracer.target.process import Process, read_text
 from tracer.target.x86_64 import RED_ZONE
 
 # A root's address is this if it is in a register, or kept by the kernel for epoll or a timer.
 IN_REGISTER, IN_KERNEL = 1, 2
-# glibc's other arenas grow in regions aligned to this.
-_ARENA_ALIGNMENT = 2**26
 
 
 def dead_stack_spans(
@@ -29,8 +27,8 @@ def dead_stack_spans(
     """What lies below each stack pointer, and the stacks that glibc keeps from ended threads."""
     spans = []
     for before, mapping in zip((None, *mappings), mappings, strict=False):
-        has_guard = before and before.end == mapping.start and before.permissions.startswith("---")
-        is_thread_stack = has_guard and not mapping.inode and mapping.start % _ARENA_ALIGNMENT
+        has_guard = before and before.guards(mapping)
+        is_thread_stack = has_guard and not mapping.inode and mapping.start % GLIBC_ARENA_ALIGNMENT
         if not (is_thread_stack or mapping.path == "[stack]"):
             continue
         users = [t for t in threads if mapping.start <= t.sp < mapping.end]

@@ -90,7 +90,7 @@ class Trace:
 
             wake_at = min(duration, next_status, *(each.due for each in periodic))
             poller = select.poll()
-            for fd in (signal_fd, *investigation.ready_fds, *(each.exit_fd for each in running)):
+            for fd in (signal_fd, *investigation.ready_fds, targets.exit_fd):
                 poller.register(fd, select.POLLIN)
             poller.poll(max(0, wake_at - self._elapsed()) * 1000)
             with contextlib.suppress(BlockingIOError):

@@ -1,6 +1,8 @@
 """The processes that the user chose, from when they are found until they end."""
 
 import contextlib
+import resource
+import select
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -10,10 +12,12 @@ from tracer.capture.signals import signal_name
 from tracer.errors import MemtraceError
 from tracer.session.investigation import Investigation
 from tracer.target.launch import Launch
-from tracer.target.process import Process
+from tracer.target.process import Process, all_pids
 from tracer.target.selection import find_by_name, find_by_pid, require_by_name
 
 _WAIT_POLL_SECONDS = 0.05
+_YOUNG_SECONDS, _FULL_SCAN_SECONDS = 3, 10
+_MAX_EXITED = 1000
 
 
 @dataclass(frozen=True)
@@ -33,13 +37,22 @@ class Targets:
         """Finds the processes, and starts the command but holds it."""
         self.selection = selection
         self._say = say
+        # Each process, library and probe takes a descriptor. A launched command keeps the old
+        # limit.
+        limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit[1], limit[1]))
         self._by_pid = [find_by_pid(pid) for pid in selection.pids]
         self._by_name = [] if selection.wait else require_by_name(selection.names)
         self.launch: Launch | None = None
         if selection.command:
             to_stderr = selection.command_output_to_stderr
             self.launch = Launch(selection.command, output_to_stderr=to_stderr)
+            resource.prlimit(self.launch.process.pid, resource.RLIMIT_NOFILE, limit)
         self._traced: dict[Process, ProcessInfo] = {}
+        self._running: dict[Process, None] = {}
+        self._exits = select.epoll()
+        self._first_seen: dict[int, float] = {}
+        self._next_full_scan = 0.0
         self._refused: list[Process] = []
         self.notes: list[str] = []
 
@@ -59,15 +72,34 @@ class Targets:
 
     def rescan(self, investigation: Investigation) -> bool:
         """Adds the processes that have the names now. Returns whether there was a new one."""
-        known = len(self._traced)
         self._refused = [process for process in self._refused if not process.has_exited]
-        seen = {process.pid for process in (*self.running(), *self._refused)}
-        found = find_by_name(self.selection.names)
-        self._add_named(investigation, [each for each in found if each.pid not in seen])
+        running = self.running()
+        for process in [each for each in self._traced if each not in self._running][:-_MAX_EXITED]:
+            del self._traced[process]
+        # A process gets its name at an exec, which is nearly always just after its fork.
+        now = time.monotonic()
+        self._first_seen = {pid: self._first_seen.get(pid, now) for pid in all_pids()}
+        is_full, pids = now >= self._next_full_scan, self._first_seen.keys()
+        if is_full:
+            self._next_full_scan = now + _FULL_SCAN_SECONDS
+        seen = {process.pid for process in (*running, *self._refused)}
+        young = (
+            pid for pid in pids - seen if is_full or now - self._first_seen[pid] < _YOUNG_SECONDS
+        )
+        known = len(self._traced)
+        self._add_named(investigation, find_by_name(self.selection.names, young))
         return len(self._traced) > known
 
     def running(self) -> list[Process]:
-        return [process for process in self._traced if not process.has_exited]
+        for descriptor, _ in self._exits.poll(0):
+            self._exits.unregister(descriptor)
+            self._running = {each: None for each in self._running if each.exit_fd != descriptor}
+        return list(self._running)
+
+    @property
+    def exit_fd(self) -> int:
+        """Readable when a target has exited since the last call of `running`."""
+        return self._exits.fileno()
 
     def describe(self) -> tuple[ProcessInfo, ...]:
         return tuple(
@@ -114,6 +146,8 @@ class Targets:
                 "To trace a short-lived program from its start, launch it with `-- COMMAND`.",
             ) from None
         self._traced[process] = ProcessInfo(process.pid, process.name, executable)
+        self._running[process] = None
+        self._exits.register(process.exit_fd, select.EPOLLIN)
 
     def _ending(self, process: Process) -> str | None:
         code = self.launch.exit_code if self.launch and process is self.launch.process else None

@@ -66,15 +66,12 @@ def _texts(cycles: Sequence[Sequence[RawCall]]) -> tuple[str, ...]:
     return Counter(tuple(map(call_text, cycle)) for cycle in cycles).most_common(1)[0][0]
 
 
-def typical_stack(stacks: Sequence[Stack]) -> tuple[Stack, int | None]:
-    """The most frequent stack, and the index of its innermost frame that all of them share."""
+def typical_stack(stacks: Sequence[Stack]) -> tuple[Stack, Frame | None]:
+    """The most frequent stack, and its innermost frame that all of them share."""
     stacks = [stack for stack in stacks if not stack.cut] or stacks
     typical = Counter(stacks).most_common(1)[0][0]
     shared = set.intersection(*(set(map(_function, stack.frames)) for stack in set(stacks)))
-    index = next(
-        (at for at, frame in enumerate(typical.frames) if _function(frame) in shared), None
-    )
-    return typical, index
+    return typical, next((frame for frame in typical.frames if _function(frame) in shared), None)
 
 
 def _function(frame: Frame) -> tuple[str, str | int]:

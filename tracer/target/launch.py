@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import select
 import signal
 from collections.abc import Sequence
 from pathlib import Path
@@ -63,7 +62,7 @@ class Launch:
         with contextlib.suppress(ProcessLookupError):
             ending = signal.SIGKILL if self._is_held else signal.SIGTERM
             signal.pidfd_send_signal(self.process.exit_fd, ending)
-            select.select([self.process.exit_fd], [], [], _GRACE_SECONDS)
+            self.process.wait_for_exit(_GRACE_SECONDS)
         return self.exit_code is not None or self.process.has_exited
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 from tracer.binary.elf import open_regular
 from tracer.target.process import DELETED, Process, read_text
 
+# glibc's arenas, other than the first, grow in regions that are aligned to this.
+GLIBC_ARENA_ALIGNMENT = 2**26
 _LINE = re.compile(r"^(\w+)-(\w+) (\S+) (\w+) (\S+) (\d+) *(.*)$", re.MULTILINE)
 
 
@@ -32,6 +34,10 @@ class Mapping:
     @property
     def is_private(self) -> bool:
         return self.permissions[3] == "p"
+
+    def guards(self, above: "Mapping") -> bool:
+        """Whether it is inaccessible and lies just below, as the guard of a thread's stack does."""
+        return self.end == above.start and self.permissions.startswith("---")
 
     @property
     def name(self) -> str:

@@ -121,9 +121,12 @@ class Process:
 
     @property
     def has_exited(self) -> bool:
+        return self.wait_for_exit(0)
+
+    def wait_for_exit(self, seconds: float) -> bool:
         poller = select.poll()
         poller.register(self.exit_fd, select.POLLIN)
-        return bool(poller.poll(0))
+        return bool(poller.poll(seconds * 1000))
 
     def read_name(self) -> str:
         """The kernel's name for it, made whole again if that was cut from the executable's."""

@@ -1,12 +1,32 @@
 """How much memory a process takes, as the kernel counts it."""
 
+import os
+import re
+
 from tracer.capture.heap import Resident
-from tracer.target.process import Process, read_status
+from tracer.target.process import Process
+
+_SIZES = re.compile(
+    rb"\nRssAnon:\s*(\d+) kB\nRssFile:\s*(\d+) kB\nRssShmem:\s*(\d+).*?VmSwap:\s*(\d+)", re.DOTALL
+)
+_MAX_STATUS_BYTES = 2**16
 
 
-def read_resident(process: Process) -> Resident:
-    status = read_status(process.live_folder())
-    if "RssAnon" not in status:
-        raise ProcessLookupError(f"process {process.pid} is exiting")
-    keys = ("RssAnon", "RssFile", "RssShmem", "VmSwap")
-    return Resident(*(int(status.get(key, "0").split()[0]) * 1024 for key in keys))
+class ResidentReader:
+    """Keeps /proc/PID/status open: that is cheaper, and is safe from a reused pid."""
+
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self._status = (process.folder / "status").open("rb", buffering=0)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_status"):
+            self._status.close()
+
+    def read(self) -> Resident:
+        found = _SIZES.search(os.pread(self._status.fileno(), _MAX_STATUS_BYTES, 0))
+        # A main thread that has exited shows no memory.
+        found = found or _SIZES.search((self._process.live_folder() / "status").read_bytes())
+        if not found:
+            raise ProcessLookupError(f"process {self._process.pid} is exiting")
+        return Resident(*(int(each) * 1024 for each in found.groups()))

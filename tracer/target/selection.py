@@ -4,7 +4,7 @@ import contextlib
 import difflib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
@@ -45,10 +45,10 @@ def find_by_pid(pid: int) -> Process:
     return process
 
 
-def find_by_name(patterns: Sequence[str]) -> list[Process]:
+def find_by_name(patterns: Sequence[str], pids: Iterable[int]) -> list[Process]:
     return [
         process
-        for process, names in _named_processes()
+        for process, names in _named_processes(pids)
         if any(matches(pattern, names) for pattern in patterns)
     ]
 
@@ -57,7 +57,7 @@ def require_by_name(patterns: Sequence[str]) -> list[Process]:
     """Like find_by_name, but every pattern has to match."""
     found = []
     for pattern in patterns:
-        matched = find_by_name([pattern])
+        matched = find_by_name([pattern], all_pids())
         if not matched:
             raise _no_match(pattern)
         found += matched
@@ -90,8 +90,8 @@ def script_name(executable: str, arguments: Sequence[str]) -> str | None:
     return None
 
 
-def _named_processes() -> Iterator[tuple[Process, list[str]]]:
-    for pid in all_pids():
+def _named_processes(pids: Iterable[int]) -> Iterator[tuple[Process, list[str]]]:
+    for pid in pids:
         with contextlib.suppress(OSError):
             stat = Stat.read(Path(f"/proc/{pid}"))
             if stat.is_kernel_thread or pid == os.getpid():
@@ -111,7 +111,7 @@ def _no_match(pattern: str) -> MemtraceError:
             stat = Stat.read(Path(f"/proc/{pid}"))
             if stat.is_kernel_thread and fnmatchcase(stat.name, pattern):
                 return _kernel_thread(f"{stat.name} ({pid})")
-    names = sorted({name for _, known in _named_processes() for name in known})
+    names = sorted({name for _, known in _named_processes(all_pids()) for name in known})
     word = pattern.strip("*").lower()
     near = [name for name in names if word and word in name.lower()]
     near += difflib.get_close_matches(word, names, n=5)

@@ -1,0 +1,155 @@
+"""Between a capture's dataclasses and plain JSON values, with every value checked on the way in.
+
+Frames and stacks are stored once, in two tables, and referred to by index. A member that has its
+default value is left out, so a member that is added later needs no new format.
+"""
+
+import dataclasses
+import enum
+import math
+import types
+import typing
+from collections.abc import Callable
+from typing import Any
+
+from tracer.capture.stacks import Cut, Frame, Stack
+
+Convert = Callable[[Any], Any]
+_MAX_STACK_FRAMES = 8192
+_LARGEST = 2**64
+
+
+class Malformed(Exception):
+    pass
+
+
+def _optional(kind: Any) -> Any:
+    """X, if the type is `X | None`."""
+    return typing.get_args(kind)[0] if isinstance(kind, types.UnionType) else None
+
+
+class Encoder:
+    def __init__(self) -> None:
+        self.frames: list[Any] = []
+        self.stacks: list[Any] = []
+        # By identity: equal frames and stacks are nearly always one object, and hashing is slow.
+        self._numbers: dict[int, int] = {}
+        self._converters: dict[Any, Convert | None] = {Frame: self._frame, Stack: self._stack}
+        self._frame_fields = self._object(Frame)
+
+    def encode(self, value: Any) -> Any:
+        return self._object(type(value))(value)
+
+    def _converter(self, kind: Any) -> Convert | None:
+        """None if JSON takes the value as it is."""
+        if kind not in self._converters:
+            converter = None
+            if inner := _optional(kind):
+                converter = self._converter(inner)
+            elif dataclasses.is_dataclass(kind):
+                converter = self._object(kind)
+            elif typing.get_origin(kind) is tuple and (
+                item := self._converter(typing.get_args(kind)[0])
+            ):
+                converter = lambda values: list(map(item, values))  # noqa: E731
+            self._converters[kind] = converter
+        return self._converters[kind]
+
+    def _object(self, kind: Any) -> Convert:
+        fields = [(f.name, f.default, self._converter(f.type)) for f in dataclasses.fields(kind)]
+        return lambda value: {
+            name: convert(member) if convert and member is not None else member
+            for name, default, convert in fields
+            if (member := getattr(value, name)) is not default
+        }
+
+    def _frame(self, frame: Frame) -> int:
+        if id(frame) not in self._numbers:
+            self._numbers[id(frame)] = len(self.frames)
+            self.frames.append(self._frame_fields(frame))
+        return self._numbers[id(frame)]
+
+    def _stack(self, stack: Stack) -> int:
+        if id(stack) not in self._numbers:
+            self._numbers[id(stack)] = len(self.stacks)
+            try:
+                frames = list(map(self._numbers.__getitem__, map(id, stack.frames)))
+            except KeyError:
+                frames = list(map(self._frame, stack.frames))
+            self.stacks.append({"frames": frames} | ({"cut": stack.cut.value} if stack.cut else {}))
+        return self._numbers[id(stack)]
+
+
+class Decoder:
+    """`rename` may give each frame better names, and the inlined frames that go with them."""
+
+    def __init__(
+        self,
+        frames: Any,
+        stacks: Any,
+        rename: Callable[[list[Frame]], dict[int, tuple[Frame, ...]]],
+    ) -> None:
+        self._converters: dict[Any, Convert] = {}
+        plain = list(map(self._object(Frame), _checked(frames, list)))
+        self._frames = dict(enumerate(plain))
+        self._renamed = rename(plain)
+        self._frames |= {index: chain[-1] for index, chain in self._renamed.items()}
+        self._stacks = dict(enumerate(map(self._stack, _checked(stacks, list))))
+        self._converters |= {Frame: self._frames.__getitem__, Stack: self._stacks.__getitem__}
+
+    def decode(self, kind: Any, value: Any) -> Any:
+        return self._converter(kind)(value)
+
+    def _stack(self, value: Any) -> Stack:
+        indexes = value["frames"]
+        if len(indexes) > _MAX_STACK_FRAMES:
+            raise Malformed(f"a stack has {len(indexes)} frames")
+        if self._renamed:
+            frames = tuple(
+                f for at in indexes for f in self._renamed.get(at) or (self._frames[at],)
+            )
+        else:
+            frames = tuple(map(self._frames.__getitem__, indexes))
+        return Stack(frames, Cut(value["cut"]) if "cut" in value else None)
+
+    def _converter(self, kind: Any) -> Convert:
+        if kind not in self._converters:
+            self._converters[kind] = self._new_converter(kind)
+        return self._converters[kind]
+
+    def _new_converter(self, kind: Any) -> Convert:
+        if inner := _optional(kind):
+            present = self._converter(inner)
+            return lambda value: None if value is None else present(value)
+        if dataclasses.is_dataclass(kind):
+            return self._object(kind)
+        if typing.get_origin(kind) is tuple:
+            item = self._converter(typing.get_args(kind)[0])
+            return lambda values: tuple(map(item, _checked(values, list)))
+        if issubclass(kind, enum.Enum):
+            return typing.cast(Convert, kind)
+        return {int: _integer, float: _number}.get(kind) or (lambda value: _checked(value, kind))
+
+    def _object(self, kind: Any) -> Convert:
+        fields = {field.name: self._converter(field.type) for field in dataclasses.fields(kind)}
+        return lambda value: kind(
+            **{name: fields[name](member) for name, member in value.items() if name in fields}
+        )
+
+
+def _checked(value: Any, kind: type) -> Any:
+    if type(value) is not kind:
+        raise Malformed(f"a {type(value).__name__} stands where a {kind.__name__} belongs")
+    return value
+
+
+def _integer(value: Any) -> Any:
+    if type(value) is not int or not -_LARGEST < value < _LARGEST:
+        raise Malformed("a whole number is missing or out of range")
+    return value
+
+
+def _number(value: Any) -> Any:
+    if type(value) not in (int, float) or not abs(value) < _LARGEST or math.isnan(value):
+        raise Malformed("a number is missing or out of range")
+    return value

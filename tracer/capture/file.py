@@ -1,0 +1,153 @@
+"""The capture file: two lines of JSON, compressed with gzip. docs/captures.md describes it."""
+
+import contextlib
+import gzip
+import json
+import os
+import stat
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+
+from tracer.capture.codec import Decoder, Encoder, Malformed
+from tracer.capture.findings import COMMANDS, Capture
+from tracer.capture.stacks import Frame
+from tracer.errors import MemtraceError
+from tracer.units import format_size
+
+FORMAT, VERSION = "memtrace capture", 1
+MAX_BYTES = 2**28
+SIGNATURE = json.dumps({"format": FORMAT})[:-1].encode()
+_MAX_HEADER_BYTES = 1024
+
+Rename = Callable[[list[Frame]], dict[int, tuple[Frame, ...]]]
+# What a file that is not as it should be can raise, while it is decoded or shown.
+DAMAGE = (
+    Malformed,
+    LookupError,
+    TypeError,
+    ValueError,
+    AttributeError,
+    ArithmeticError,
+    RecursionError,
+)
+
+
+def to_bytes(capture: Capture) -> bytes:
+    encoder = Encoder()
+    findings = encoder.encode(capture)
+    tables = {"frames": encoder.frames, "stacks": encoder.stacks, "capture": findings}
+    body = json.dumps(tables, separators=(",", ":")).encode() + b"\n"
+    if len(body) > MAX_BYTES:
+        raise MemtraceError(
+            f"The capture would be over {format_size(MAX_BYTES)}, which no memtrace could open.",
+            "Leave out --show-allocs, or narrow the trace.",
+        )
+    header = {
+        "format": FORMAT,
+        "version": VERSION,
+        "command": COMMANDS[type(capture)],
+        "bytes": len(body),
+    }
+    return gzip.compress(json.dumps(header).encode() + b"\n" + body, compresslevel=3)
+
+
+def load(path: Path, rename: Rename = lambda frames: {}) -> Capture:
+    try:
+        with gzip.open(path) as file:
+            header = json.loads(file.readline(_MAX_HEADER_BYTES))
+            _check_header(path, header["version"], header["bytes"])
+            # Reading to the end has gzip verify its checksum.
+            body = file.read(header["bytes"] + 1)
+        if len(body) != header["bytes"]:
+            raise Malformed("its length is not the one in its header")
+        tables = json.loads(body)
+        kind = {command: kind for kind, command in COMMANDS.items()}[header["command"]]
+        capture: Capture = Decoder(tables["frames"], tables["stacks"], rename).decode(
+            kind, tables["capture"]
+        )
+    except EOFError:
+        raise damaged(path, "it is cut short") from None
+    except (zlib.error, gzip.BadGzipFile, *DAMAGE) as error:
+        raise damaged(path, error) from None
+    return capture
+
+
+def damaged(path: Path, reason: object) -> MemtraceError:
+    detail = f"it lacks {reason}" if isinstance(reason, KeyError) else str(reason)
+    return MemtraceError(
+        f"{path} is damaged: {detail[:200]}.", "Copy it again from the host that saved it."
+    )
+
+
+def _check_header(path: Path, version: int, size: int) -> None:
+    if version > VERSION:
+        raise MemtraceError(
+            f"{path} has capture format {version}, and this memtrace reads up to {VERSION}.",
+            "Install a newer memtrace.",
+        )
+    if not 0 < size <= MAX_BYTES:
+        raise MemtraceError(
+            f"{path} claims to hold {format_size(size)}, and the limit is "
+            f"{format_size(MAX_BYTES)}.",
+            "memtrace saves no such file: check where it came from.",
+        )
+
+
+class CaptureFile:
+    """A path that is known to be writable. Each save replaces the file whole, or not at all."""
+
+    def __init__(self, path: Path, *, force: bool) -> None:
+        self._path = path
+        self._may_replace = force
+        try:
+            self._folder = os.open(path.parent, os.O_RDONLY | os.O_DIRECTORY)
+            with contextlib.suppress(FileNotFoundError):
+                self._check_existing(path.lstat().st_mode)
+            os.unlink(self._write_draft(b""), dir_fd=self._folder)
+        except OSError as error:
+            raise self._unwritable(error) from None
+
+    def save(self, capture: Capture) -> None:
+        try:
+            if not self._may_replace and os.path.lexists(self._path):
+                self._check_existing(stat.S_IFREG)
+            draft = self._write_draft(to_bytes(capture))
+            os.rename(draft, self._path.name, src_dir_fd=self._folder, dst_dir_fd=self._folder)
+        except OSError as error:
+            raise self._unwritable(error) from None
+        self._may_replace = True
+
+    def _check_existing(self, mode: int) -> None:
+        if not (stat.S_ISREG(mode) or stat.S_ISLNK(mode)):
+            raise MemtraceError(
+                f"{self._path} is not a regular file.", "Give -w the name of a file."
+            )
+        if not self._may_replace:
+            raise MemtraceError(
+                f"{self._path} exists already.", "Choose another name, or add --force."
+            )
+
+    def _write_draft(self, content: bytes) -> str:
+        draft = f".memtrace-{os.urandom(8).hex()}"
+        flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        with os.fdopen(os.open(draft, flags, 0o600, dir_fd=self._folder), "wb", 0) as file:
+            try:
+                # Some file systems have no owners.
+                with contextlib.suppress(KeyError, ValueError, PermissionError):
+                    os.fchown(
+                        file.fileno(), int(os.environ["SUDO_UID"]), int(os.environ["SUDO_GID"])
+                    )
+                while content:
+                    content = content[file.write(content) :]
+                os.fsync(file.fileno())
+            except OSError:
+                os.unlink(draft, dir_fd=self._folder)
+                raise
+        return draft
+
+    def _unwritable(self, error: OSError) -> MemtraceError:
+        return MemtraceError(
+            f"Cannot save the capture as {self._path}: {error.strerror}.",
+            "Give -w a path in a folder that exists, is writable and has room.",
+        )

@@ -1,0 +1,46 @@
+"""Opens whatever a user gives to `report` or `diff`: a capture, or a pprof heap profile."""
+
+import gzip
+import zlib
+from pathlib import Path
+
+from tracer.capture import file
+from tracer.capture.findings import Capture
+from tracer.capture.pprof_import import TEXT_SIGNATURE, NotAProfile, from_pprof
+from tracer.errors import MemtraceError
+from tracer.units import format_size
+
+_GZIP = b"\x1f\x8b"
+# The first byte of a protocol buffer names one of a profile's fields.
+_PROFILE_STARTS = b"\x0a\x12\x1a\x22\x2a\x32\x48\x50\x5a\x60"
+
+
+def open_capture(path: Path, rename: file.Rename = lambda frames: {}) -> Capture:
+    try:
+        if path.exists() and not path.is_file():
+            raise MemtraceError(f"{path} is not a regular file.", "Give the file that -w saved.")
+        with path.open("rb") as raw:
+            is_compressed = raw.read(2) == _GZIP
+        with gzip.open(path) if is_compressed else path.open("rb") as stream:
+            start = stream.read(len(file.SIGNATURE))
+            if start == file.SIGNATURE and is_compressed:
+                return file.load(path, rename)
+            if not start or not (start[0] in _PROFILE_STARTS or start.startswith(TEXT_SIGNATURE)):
+                raise NotAProfile
+            content = start + stream.read(file.MAX_BYTES)
+        if len(content) > file.MAX_BYTES:
+            raise NotAProfile(f"over {format_size(file.MAX_BYTES)}")
+        return from_pprof(content, path.name)
+    except NotAProfile as reason:
+        raise MemtraceError(
+            f"{path} is {str(reason) or 'neither a memtrace capture nor a pprof heap profile'}.",
+            "Give a file that -w saved, or one from Go's /debug/pprof/heap.",
+        ) from None
+    except EOFError:
+        raise file.damaged(path, "it is cut short") from None
+    except (zlib.error, gzip.BadGzipFile, *file.DAMAGE) as error:
+        raise file.damaged(path, error) from None
+    except OSError as error:
+        raise MemtraceError(
+            f"Cannot read {path}: {error.strerror}.", "Check its path and its owner."
+        ) from None

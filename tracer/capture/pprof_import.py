@@ -1,0 +1,97 @@
+"""A pprof heap profile as a capture: the binary form, and the text of `?debug=1`."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import PurePosixPath
+from typing import Any
+
+from tracer.capture.codec import Malformed
+from tracer.capture.heap import HeapActivity, HeapCapture, Holder
+from tracer.capture.pprof_schema import profile_class
+from tracer.capture.run import Host, ProcessInfo, Run
+from tracer.capture.sampling import scaled
+from tracer.capture.stacks import Frame, Stack
+
+TEXT_SIGNATURE = b"heap profile: "
+_RECORD = re.compile(r"(\d+): (\d+) \[\d+: \d+\] @")
+_FRAME = re.compile(r"#\s+(0x\w+)(?:\s+(.+?)\+0x\w+\s+(.*):(\d+))?")
+_MAX_FRAMES = 50_000_000
+
+
+class NotAProfile(Exception):
+    pass
+
+
+def from_pprof(content: bytes, name: str) -> HeapCapture:
+    from google.protobuf.message import DecodeError
+
+    started = duration = 0.0
+    if content.startswith(TEXT_SIGNATURE):
+        holders = list(_text_holders(content.decode(errors="replace").splitlines(), name))
+    else:
+        try:
+            profile = profile_class().FromString(content)
+        except DecodeError:
+            raise NotAProfile from None
+        holders = list(_binary_holders(profile, name))
+        started, duration = profile.time_nanos / 1e9, profile.duration_nanos / 1e9
+    run = Run(started, duration, Host("", "", ""), (ProcessInfo(0, name),))
+    return HeapCapture(
+        run, tuple(_merged(holders)), (HeapActivity(0, "a pprof heap profile", None, None, 0),)
+    )
+
+
+def _merged(holders: Iterable[Holder]) -> Iterator[Holder]:
+    """Go has a sample for each size that a stack allocates."""
+    groups: dict[tuple[int, ...], list[Holder]] = {}
+    for holder in holders:
+        groups.setdefault(tuple(map(id, holder.stack.frames)), []).append(holder)
+    for group in groups.values():
+        size, count = sum(each.bytes for each in group), sum(each.count for each in group)
+        if size or count:
+            yield Holder(0, group[0].stack, size, count, source="go")
+
+
+def _binary_holders(profile: Any, name: str) -> Iterator[Holder]:
+    strings = list(profile.string_table)
+    if not profile.sample_type or strings[:1] != [""]:
+        raise NotAProfile
+    kinds = [strings[each.type] for each in profile.sample_type]
+    if "inuse_space" not in kinds or "inuse_objects" not in kinds:
+        raise NotAProfile(f"a pprof profile of {', '.join(kinds)}, and not of the heap")
+    modules = {each.id: PurePosixPath(strings[each.filename]).name for each in profile.mapping}
+    functions = {each.id: (strings[each.name], strings[each.filename]) for each in profile.function}
+    locations = {}
+    for location in profile.location:
+        module, last = modules.get(location.mapping_id) or name, len(location.line) - 1
+        frames = [
+            Frame(function, module, location.address, file or None, line.line or None, at < last)
+            for at, line in enumerate(location.line)
+            for function, file in [functions[line.function_id]]
+        ]
+        locations[location.id] = frames or [Frame(None, module, location.address)]
+    size_at, count_at, budget = (
+        kinds.index("inuse_space"),
+        kinds.index("inuse_objects"),
+        _MAX_FRAMES,
+    )
+    for sample in profile.sample:
+        budget -= sum(len(locations[at]) for at in sample.location_id)
+        if budget < 0:
+            raise Malformed("it has over 50 million frames")
+        stack = Stack(tuple(frame for at in sample.location_id for frame in locations[at]))
+        yield Holder(0, stack, sample.value[size_at], sample.value[count_at])
+
+
+def _text_holders(lines: list[str], name: str) -> Iterator[Holder]:
+    # Go writes twice the sampling rate there.
+    rate = int(lines[0].rpartition("/")[2]) // 2
+    records: list[tuple[int, int, list[Frame]]] = []
+    known: dict[str, Frame] = {}
+    for line in lines[1:]:
+        if record := _RECORD.match(line):
+            records.append((*scaled(int(record[2]), int(record[1]), rate)[:2], []))
+        elif records and (found := _FRAME.fullmatch(line.strip())):
+            frame = Frame(found[2], name, int(found[1], 16), found[3], int(found[4] or 0) or None)
+            records[-1][2].append(known.setdefault(found[0], frame))
+    return (Holder(0, Stack(tuple(frames)), size, count) for size, count, frames in records)

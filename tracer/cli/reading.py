@@ -1,0 +1,80 @@
+"""What `report` and `diff` share: opening captures as their options say, and writing the result."""
+
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tracer.capture.filters import filtered
+from tracer.capture.findings import Capture
+from tracer.capture.heap import HeapCapture
+from tracer.capture.opening import open_capture
+from tracer.capture.suppressions import read_rules, suppress
+from tracer.cli.terminal import terminal
+from tracer.errors import MemtraceError
+from tracer.render.text import join_words
+from tracer.render.view import View
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """Its members are the options of `format_options`."""
+
+    form: str
+    as_json: bool
+    output: Path | None
+    focus: re.Pattern[str] | None
+    ignore: re.Pattern[str] | None
+    debug_dirs: Sequence[Path]
+    debuginfod: bool
+    suppress: Sequence[Path]
+    top: int
+    sort: str
+    check: bool
+
+    @property
+    def format(self) -> str:
+        return "json" if self.as_json else self.form
+
+    @property
+    def view(self) -> View:
+        return View(self.top, self.sort, summary=True, calls=True)
+
+    def read(self, path: Path) -> Capture:
+        rules = [rule for each in self.suppress for rule in read_rules(each)]
+        capture = (
+            self._read_renamed(path) if self.debug_dirs or self.debuginfod else open_capture(path)
+        )
+        if isinstance(capture, HeapCapture):
+            capture = suppress(capture, rules)
+        return filtered(capture, self.focus, self.ignore)
+
+    def write(self, pieces: Iterable[str | bytes], inputs: Sequence[Path]) -> None:
+        if not self.output:
+            if self.format == "pprof" and sys.stdout.isatty():
+                raise MemtraceError("A pprof profile is binary.", "Give it a file with -o.")
+            terminal.report(pieces)
+            return
+        try:
+            if self.output.exists() and any(map(self.output.samefile, inputs)):
+                raise MemtraceError(
+                    f"{self.output} is the capture itself.", "Give -o another name."
+                )
+            with self.output.open("wb") as file:
+                file.writelines(each.encode() if isinstance(each, str) else each for each in pieces)
+        except OSError as error:
+            raise MemtraceError(
+                f"Cannot write {self.output}: {error.strerror}.", "Give -o another path."
+            ) from None
+
+    def _read_renamed(self, path: Path) -> Capture:
+        from tracer.binary.renaming import Renamer
+
+        renamer = Renamer(self.debug_dirs, debuginfod=self.debuginfod)
+        capture = open_capture(path, renamer)
+        if renamer.missing:
+            terminal.say(
+                f"Found no debug file with the build id of {join_words(sorted(renamer.missing))}."
+            )
+        return capture

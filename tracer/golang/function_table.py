@@ -1,0 +1,122 @@
+"""Go's table of functions, lines and inlined calls (runtime/symtab.go). Stripping keeps it."""
+
+import bisect
+import functools
+import struct
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from tracer.binary.eh_frame import read_unsigned
+
+# The header starts with one of these: from Go 1.18, and from 1.20.
+MAGIC_1_18, MAGIC_1_20 = b"\xf0\xff\xff\xff\0\0\x01\x08", b"\xf1\xff\xff\xff\0\0\x01\x08"
+_PCDATA_INLINE_INDEX, _FUNCDATA_INLINE_TREE = 2, 3
+_NONE = 0xFFFFFFFF
+_MAX_NAME_BYTES, _MAX_ROWS = 4096, 100_000
+
+
+class FunctionTable:
+    """Offsets count from the start of the Go code. Damage raises one of eh_frame.DAMAGE."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._is_old = data.startswith(MAGIC_1_18)
+        count, *offsets = struct.unpack_from("<8xQ16x5Q", data)
+        self._names, self._units, self._files, self._values, self._functions = offsets
+        if not 0 < count < len(data) or sorted(offsets) != offsets or offsets[-1] > len(data):
+            raise ValueError("not a table of Go functions")
+        index = np.frombuffer(data, "<u4", 2 * count + 1, self._functions)
+        self._entries: list[int] = index[::2].tolist()
+        self._records: list[int] = (index[1::2].astype(np.int64) + self._functions).tolist()
+        self._decoded: dict[int, tuple[list[int], list[int]]] = {}
+
+    def find(self, name: str) -> range | None:
+        number = self._by_name_offset.get(
+            self._data.find(f"\0{name}\0".encode(), self._names) + 1 - self._names
+        )
+        return None if number is None else range(self._entries[number], self._entries[number + 1])
+
+    def locate(
+        self, offset: int, read_tree: Callable[[int, int], bytes]
+    ) -> tuple[str, str | None, int | None, bool] | None:
+        """The innermost function there, its file and line, and whether it was inlined."""
+        number = bisect.bisect_right(self._entries, offset) - 1
+        if not 0 <= number < len(self._records):
+            return None
+        inside = offset - self._entries[number]
+        name, files, lines, unit = struct.unpack_from(
+            "<4xi12xII4xI", self._data, self._records[number]
+        )
+        indexes, tree = self._inlining(number)
+        index = self._value_at(indexes, inside) if tree != _NONE else -1
+        if index >= 0:
+            name = self._inlined_call(read_tree, tree, index)[0]
+        file, line = None, self._value_at(lines, inside)
+        if (file_number := self._value_at(files, inside)) >= 0:
+            (at,) = struct.unpack_from("<I", self._data, self._units + 4 * (unit + file_number))
+            file = None if at == _NONE else self._string(self._files + at)
+        return self._string(self._names + name), file, line if line > 0 else None, index >= 0
+
+    def fits_trees(self, read_tree: Callable[[int, int], bytes]) -> bool:
+        """Whether the inlined calls read that way have real names, and lie in their functions."""
+        checked = 0
+        for number in range(0, len(self._records), max(1, len(self._records) // 200)):
+            if (tree := self._inlining(number)[1]) != _NONE:
+                name, parent = self._inlined_call(read_tree, tree, 0)
+                is_name = (
+                    0 < name < self._units - self._names and self._data[self._names + name - 1] == 0
+                )
+                if not (
+                    is_name and 0 <= parent < self._entries[number + 1] - self._entries[number]
+                ):
+                    return False
+                checked += 1
+        return checked > 0
+
+    @functools.cached_property
+    def _by_name_offset(self) -> dict[int, int]:
+        offsets = (struct.unpack_from("<i", self._data, at + 4)[0] for at in self._records)
+        return {offset: number for number, offset in enumerate(offsets)}
+
+    def _inlining(self, number: int) -> tuple[int, int]:
+        """Where a function's table of inlining indexes is, and its tree of inlined calls."""
+        record = self._records[number]
+        end = record + (40 if self._is_old else 44)
+        (tables,) = struct.unpack_from("<I", self._data, record + 28)
+        if tables <= _PCDATA_INLINE_INDEX or self._data[end - 1] <= _FUNCDATA_INLINE_TREE:
+            return 0, _NONE
+        (indexes,) = struct.unpack_from("<I", self._data, end + 4 * _PCDATA_INLINE_INDEX)
+        (tree,) = struct.unpack_from("<I", self._data, end + 4 * (tables + _FUNCDATA_INLINE_TREE))
+        return indexes, tree
+
+    def _inlined_call(
+        self, read_tree: Callable[[int, int], bytes], tree: int, index: int
+    ) -> tuple[int, int]:
+        """The offset of its name, and of the place in the function that it was inlined at."""
+        layout = struct.Struct("<12xii" if self._is_old else "<4xii4x")
+        name, parent = layout.unpack(read_tree(tree + index * layout.size, layout.size))
+        return name, parent
+
+    def _string(self, at: int) -> str:
+        return self._data[at : at + _MAX_NAME_BYTES].partition(b"\0")[0].decode(errors="replace")
+
+    def _value_at(self, table: int, offset: int) -> int:
+        if table not in self._decoded:
+            rows = list(self._rows(table)) if table else []
+            self._decoded[table] = [end for end, _ in rows], [value for _, value in rows]
+        ends, values = self._decoded[table]
+        index = bisect.bisect_right(ends, offset)
+        return values[index] if index < len(values) else -1
+
+    def _rows(self, table: int) -> Iterator[tuple[int, int]]:
+        """Pairs of a zigzag change of the value, and the length of code that it holds for."""
+        at, end, value = self._values + table, 0, -1
+        for row in range(_MAX_ROWS):
+            change, at = read_unsigned(self._data, at)
+            if not change and row:
+                return
+            length, at = read_unsigned(self._data, at)
+            value += -(change >> 1) - 1 if change & 1 else change >> 1
+            end += length
+            yield end, value

@@ -1,0 +1,112 @@
+"""A Go heap over the course of a trace, as holders."""
+
+import contextlib
+import math
+import time
+
+import numpy as np
+
+from tracer.capture.heap import Holder
+from tracer.capture.stacks import Frame, Stack
+from tracer.capture.trend import Series, growth_per_second, per_hour
+from tracer.golang.profile import GoProfile, InUse
+from tracer.golang.runtime import GoRuntime, UnreadableGo
+from tracer.target.loader import LoadedObject
+from tracer.target.process import Process
+from tracer.units import format_size
+
+_FIRST_SAMPLE_SECONDS = 0.25
+# Reading the profile may take this share of memtrace's time.
+_READING_SHARE = 0.05
+_RUNTIME = ("runtime.", "internal/runtime/")
+
+
+class GoHeap:
+    def __init__(self, process: Process, program: LoadedObject) -> None:
+        self._process = process
+        self._program = program
+        self._reader: tuple[GoRuntime, GoProfile] | None = None
+        self._samples: Series[dict[tuple[int, ...], int]] = Series(_FIRST_SAMPLE_SECONDS)
+        self._latest: dict[tuple[int, ...], InUse] = {}
+        self._latest_time = self._next_reading = 0.0
+        self._rate = 0
+        # Completes "The Go heap cannot be read, because ...".
+        self.problem: str | None = "the program ended before its runtime had started"
+
+    def __str__(self) -> str:
+        return f"Go's heap profile, sampled every {format_size(self._rate)}"
+
+    @property
+    def bytes(self) -> int:
+        return sum(each.bytes for each in self._latest.values())
+
+    def poll(self, elapsed: float) -> None:
+        if self._samples.is_due(elapsed) and elapsed >= self._next_reading:
+            start = time.thread_time()
+            is_first = not self._reader
+            if self.read(elapsed):
+                self._samples.add(
+                    elapsed, {stack: each.bytes for stack, each in self._latest.items()}
+                )
+            self._next_reading = (
+                elapsed + (0 if is_first else time.thread_time() - start) / _READING_SHARE
+            )
+
+    def read(self, elapsed: float) -> bool:
+        """Once the process has gone, the last reading stands."""
+        with contextlib.suppress(OSError):
+            try:
+                if not self._reader:
+                    runtime = GoRuntime(self._process, self._program)
+                    self._reader = runtime, GoProfile(self._process, runtime)
+                self._latest, self._rate = self._reader[1].read(), self._reader[1].rate()
+                self._latest_time, self.problem = elapsed, None
+            except UnreadableGo as reason:
+                self._latest, self.problem = {}, str(reason)
+            return not self.problem
+        return False
+
+    def holders(self) -> list[Holder]:
+        if not self._reader or self.problem:
+            return []
+        groups: dict[tuple[int, ...], tuple[Stack, list[tuple[int, ...]]]] = {}
+        for addresses in self._latest:
+            frames = _program_frames(tuple(map(self._reader[0].frame, addresses)))
+            groups.setdefault(tuple(map(id, frames)), (Stack(frames), []))[1].append(addresses)
+
+        times = [*self._samples.times, self._latest_time]
+        series = [
+            *self._samples.values,
+            {stack: each.bytes for stack, each in self._latest.items()},
+        ]
+        rows = [
+            [sum(sample.get(m, 0) for m in members) for sample in series]
+            for _, members in groups.values()
+        ]
+        sizes = np.array(rows, np.int64).reshape(len(groups), len(series))
+        return [
+            Holder(
+                self._process.pid,
+                stack,
+                row[-1],
+                sum(self._latest[each].count for each in members),
+                source="go",
+                is_growing=rate > 0,
+                bytes_per_hour=per_hour(rate, times),
+                error_bytes=round(math.hypot(*(self._latest[each].error for each in members))),
+                growth_bytes=row[-1] - row[0],
+            )
+            for (stack, members), row, rate in zip(
+                groups.values(), rows, growth_per_second(times, sizes).tolist(), strict=True
+            )
+        ]
+
+
+def _program_frames(frames: tuple[Frame, ...]) -> tuple[Frame, ...]:
+    """As in pprof, a stack starts above the runtime's allocator, unless it is all runtime."""
+    frames = tuple(frame for frame in frames if frame.function != "runtime.goexit")
+    first = next(
+        (at for at, frame in enumerate(frames) if not (frame.function or "").startswith(_RUNTIME)),
+        0,
+    )
+    return frames[first:]

@@ -1,0 +1,133 @@
+"""Reads the buckets of the runtime's heap profile (runtime/mprof.go) while the program runs."""
+
+import os
+import struct
+from collections import defaultdict
+from dataclasses import dataclass
+
+from tracer.capture.sampling import scaled
+from tracer.golang.runtime import GoRuntime, UnreadableGo
+from tracer.target.process import Process
+
+# A bucket: two links, its type, hash, block size and depth; its stack; then four cycles of counts.
+_HEADER = struct.Struct("<6Q")
+_RECORD = struct.Struct("<16Q")
+_MEMORY_PROFILE = 1
+_MAX_DEPTH, _MAX_BUCKETS = 1100, 2_000_000
+_MAX_RATE = 2**40
+_REREADS = 5
+_WORD = 2**64 - 1
+
+
+@dataclass(frozen=True, slots=True)
+class InUse:
+    bytes: int
+    count: int
+    error: int
+
+
+@dataclass(frozen=True, slots=True)
+class _Bucket:
+    record: int
+    size: int
+    stack: tuple[int, ...]
+
+
+class GoProfile:
+    def __init__(self, process: Process, runtime: GoRuntime) -> None:
+        self._process = process
+        self._list_candidates = runtime.variables_used_by("runtime.mProf_FlushLocked")
+        # Both draw the distance to the next sample, by a function that may be inlined into them.
+        draw = "runtime.nextSample"
+        in_new_cache = runtime.variables_used_by(draw, "runtime.allocmcache")
+        rates = [
+            at
+            for at in runtime.variables_used_by(draw, "runtime.profilealloc")
+            if at in in_new_cache
+        ]
+        if len(rates) != 1 or len(self._list_candidates) != 1:
+            raise UnreadableGo("its runtime has a layout that memtrace does not know")
+        self._rate_address = rates[0]
+        # New buckets go to the front of the list, and none is ever removed.
+        self._buckets: dict[int, _Bucket] = {}
+
+    def rate(self) -> int:
+        rate = self._process.read_word(self._rate_address)
+        if not rate:
+            raise UnreadableGo(
+                "heap profiling is off in it. Go's linker turns that off in a program that never "
+                "reads the profile, as importing net/http/pprof would"
+            )
+        if rate > _MAX_RATE:
+            raise UnreadableGo("its runtime has a layout that memtrace does not know")
+        return rate
+
+    def read(self) -> dict[tuple[int, ...], InUse]:
+        """By stack, as of the last garbage collection. Before the first, all that was allocated."""
+        rate, head = self.rate(), self._process.read_word(self._list_candidates[0])
+        with (self._process.live_folder() / "mem").open("rb", buffering=0) as memory:
+            self._add_new_buckets(memory.fileno(), head)
+            records = [
+                (each, _read_record(memory.fileno(), each)) for each in self._buckets.values()
+            ]
+        has_collected = any(counts[0] or counts[1] for _, counts in records)
+        totals: dict[tuple[int, ...], list[int]] = defaultdict(lambda: [0, 0, 0])
+        for bucket, counts in records:
+            held = counts[0] - counts[1] if has_collected else sum(counts[::4]) - sum(counts[1::4])
+            if held > 0:
+                size, count, error = scaled(held * bucket.size, held, rate)
+                total = totals[bucket.stack]
+                total[:] = total[0] + size, total[1] + count, total[2] + error**2
+        return {
+            stack: InUse(size, count, round(variance**0.5))
+            for stack, (size, count, variance) in totals.items()
+        }
+
+    def _add_new_buckets(self, memory: int, address: int) -> None:
+        new: dict[int, _Bucket] = {}
+        while address and address not in self._buckets:
+            try:
+                _, following, kind, checksum, size, depth = _HEADER.unpack(
+                    os.pread(memory, _HEADER.size, address)
+                )
+                content = os.pread(memory, 8 * min(depth, _MAX_DEPTH), address + _HEADER.size)
+            except (OSError, OverflowError, struct.error):
+                raise self._invalid() from None
+            stack = tuple(memoryview(content[: len(content) & ~7]).cast("Q"))
+            if (
+                kind != _MEMORY_PROFILE
+                or _hash(stack, size) != checksum
+                or address in new
+                or len(new) > _MAX_BUCKETS
+            ):
+                raise self._invalid()
+            new[address] = _Bucket(address + _HEADER.size + len(content), size, stack)
+            address = following
+        self._buckets |= new
+
+    def _invalid(self) -> Exception:
+        if self._process.has_exited:
+            return ProcessLookupError(self._process.pid)
+        return UnreadableGo("its profile does not have the layout that memtrace knows")
+
+
+def _read_record(memory: int, bucket: _Bucket) -> tuple[int, ...]:
+    """The runtime may be adding to it just now, and then the bytes do not match the counts."""
+    for _ in range(_REREADS):
+        content = os.pread(memory, _RECORD.size, bucket.record)
+        if len(content) < _RECORD.size:
+            raise ProcessLookupError
+        counts = _RECORD.unpack(content)
+        if (counts[0] * bucket.size, counts[1] * bucket.size) == counts[2:4]:
+            return counts
+    raise UnreadableGo("its profile does not have the layout that memtrace knows")
+
+
+def _hash(stack: tuple[int, ...], size: int) -> int:
+    """As stkbucket computes it. A bucket that has it right is no accident."""
+    value = 0
+    for word in (*stack, size):
+        value = (value + word) * 1025 & _WORD
+        value ^= value >> 6
+    value = value * 9 & _WORD
+    return value ^ value >> 11

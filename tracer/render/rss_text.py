@@ -1,0 +1,158 @@
+"""The table and the report of `rss`, as text."""
+
+from collections.abc import Sequence
+
+from tracer.capture.rss import Footprint, Part, RssCapture
+from tracer.capture.trend import LEAST_SECONDS_FOR_VERDICT
+from tracer.render.heap_facts import caller_of
+from tracer.render.heap_text import holder_entries
+from tracer.render.text import (
+    clip,
+    document,
+    facts,
+    join_words,
+    paragraph,
+    run_facts,
+    subject_of,
+    table,
+)
+from tracer.render.view import View, ranked
+from tracer.units import counted, format_change, format_duration, format_size
+
+_BARS = "▁▂▃▄▅▆▇█"
+_SPARKLINE_WIDTH = 12
+# A change smaller than this share of the RSS is drawn small, so that noise looks flat.
+_LEAST_RANGE = 0.01
+_GROWERS_DETAILED = 5
+
+
+def rss_report(capture: RssCapture, view: View) -> str:
+    footprints = _ordered(capture.footprints)
+    growing = [each for each in footprints if each.is_growing]
+    rows = [row for each in growing[:_GROWERS_DETAILED] for row in _details(each)]
+    rows += [row for each in footprints for row in _restarts(each)]
+    rows += run_facts(capture.run)[not capture.has_stacks :]
+    return document(
+        [
+            paragraph(_verdict(capture, footprints, growing)),
+            rss_table(capture),
+            facts(rows),
+            *_stacks(capture, view),
+            paragraph(f"Next: {_advice(capture, growing, view)}"),
+        ]
+    )
+
+
+def rss_table(capture: RssCapture) -> list[str]:
+    rows = [("process", "pid", "start", "now", "an hour", "trend", "verdict", "in")]
+    for each in _ordered(capture.footprints):
+        kind = _largest(each.kinds) if each.rss[-1] > each.rss[0] or each.is_growing else None
+        rate = format_change(each.bytes_per_hour) if each.bytes_per_hour else ""
+        sizes = (format_size(each.rss[0]), format_size(each.rss[-1]))
+        verdict = "exited" if each.has_exited and not each.is_growing else each.verdict
+        rows.append(
+            (
+                clip(each.name, 17),
+                str(each.pid),
+                *sizes,
+                rate,
+                _sparkline(each.rss),
+                verdict,
+                kind.kind if kind else "",
+            )
+        )
+    return table(rows, "<>>>><<<")
+
+
+def _ordered(footprints: Sequence[Footprint]) -> list[Footprint]:
+    return sorted(
+        footprints,
+        key=lambda e: (not e.is_growing, -(e.bytes_per_hour or 0), e.rss[0] - e.rss[-1], e.pid),
+    )
+
+
+def _largest(parts: Sequence[Part]) -> Part | None:
+    return max(
+        (each for each in parts if each.now > each.start),
+        key=lambda e: e.now - e.start,
+        default=None,
+    )
+
+
+def _sparkline(sizes: Sequence[int]) -> str:
+    low = min(sizes)
+    span = max(max(sizes) - low, low * _LEAST_RANGE, 1)
+    width = min(_SPARKLINE_WIDTH, len(sizes))
+    picked = (sizes[round(at * (len(sizes) - 1) / max(1, width - 1))] for at in range(width))
+    return "".join(_BARS[round((size - low) / span * (len(_BARS) - 1))] for size in picked)
+
+
+def _verdict(
+    capture: RssCapture, footprints: Sequence[Footprint], growing: Sequence[Footprint]
+) -> str:
+    span = format_duration(capture.run.duration)
+    if not growing:
+        if capture.run.duration < LEAST_SECONDS_FOR_VERDICT:
+            return f"{span} is too short to tell whether anything grows."
+        return f"Nothing keeps growing in {subject_of(capture.run)}, over {span}."
+    first, kind = growing[0], _largest(growing[0].kinds)
+    rate = f" by {format_size(first.bytes_per_hour)} an hour" if first.bytes_per_hour else ""
+    text = (
+        f"{first.name} ({first.pid}) grows{rate}{f', in {kind.kind} memory' if kind else ''}, "
+        f"over {span}."
+    )
+    if len(growing) > 1:
+        text += f" So {'does' if len(growing) == 2 else 'do'} {counted(len(growing) - 1, 'other')}."
+    if steady := len(footprints) - len(growing):
+        text += f" {counted(steady, 'process is', 'processes are')} steady."
+    return text
+
+
+def _details(footprint: Footprint) -> list[tuple[str, str]]:
+    kinds = [
+        f"{format_change(p.now - p.start)} {p.kind}" for p in footprint.kinds if p.now != p.start
+    ]
+    places = [f"{format_change(p.now - p.start)} in {p.name}" for p in footprint.mappings[:3]]
+    text = join_words(kinds) + (f". By mapping: {join_words(places)}" if places else "")
+    return [(clip(footprint.name, 20), text)] if kinds else []
+
+
+def _restarts(footprint: Footprint) -> list[tuple[str, str]]:
+    earlier = ", ".join(map(str, footprint.earlier_pids))
+    text = f"{footprint.name}, earlier pid {earlier}. Its figures are since the last start"
+    return [("Restarted", text)] if earlier else []
+
+
+def _stacks(capture: RssCapture, view: View) -> list[list[str]]:
+    if not capture.has_stacks:
+        return []
+    explained = sum(holder.bytes for holder in capture.holders)
+    growth = sum(each.rss[-1] - each.rss[0] for each in capture.footprints)
+    intro = (
+        f"These stacks were the first to touch {format_size(explained)} that is still in memory, "
+        f"while RSS changed by {format_change(growth)}. Whoever touches a page first need not be "
+        "who allocated it, or who keeps it."
+    )
+    return [paragraph(intro), *holder_entries(ranked(capture.holders, view), view.top)]
+
+
+def _advice(capture: RssCapture, growing: Sequence[Footprint], view: View) -> str:
+    if capture.holders:
+        return (
+            f"look at {caller_of(ranked(capture.holders, view)[0])}. `memtrace leaks` tells "
+            "whether memory is lost."
+        )
+    if not growing:
+        largest = max(capture.footprints, key=lambda each: each.rss[-1] - each.rss[0], default=None)
+        command = (
+            f" (then: sudo memtrace leaks -p {largest.pid})"
+            if largest and not largest.has_exited
+            else ""
+        )
+        return (
+            f"slow growth takes hours to show, so run it again with -d 18h -w rss.mtrace{command}"
+        )
+    kind, pid = _largest(growing[0].kinds), growing[0].pid
+    if kind and kind.kind in ("file", "shared", "stack"):
+        return f"sudo memtrace rss --stacks -p {pid}"
+    return f"sudo memtrace leaks -p {pid}"

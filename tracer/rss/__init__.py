@@ -1,0 +1,1 @@
+"""The `rss` investigation: which processes grow, in what memory, and who touches it."""
