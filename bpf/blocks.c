@@ -34,11 +34,25 @@ static __always_inline void *second_table(void)
     return more_blocks.lookup(&zero);
 }
 
+/* The bytes that a sampled block stands for: size / (1 - exp(-size / rate)), to within 5%. That
+ * serves for the trend and the peak. Python scales the reported figures exactly.
+ */
+static __always_inline u64 weight_of(u64 size)
+{
+    struct control *settings = get_control();
+    u64 rate = settings ? settings->sample_rate : 0;
+
+    if (size >= 3 * rate)
+        return size;
+    return rate + size / 2 + size * size / (13 * rate);
+}
+
 static __always_inline void account(struct heap *heap, struct block *block, s64 sign)
 {
     u64 key = block->origin;
     struct origin *origin = origins.lookup(&key);
     struct heap_level *level = heap->level;
+    s64 change = sign * weight_of(block->size);
 
     if (origin) {
         /* This is its first change since the peak. */
@@ -46,10 +60,10 @@ static __always_inline void account(struct heap *heap, struct block *block, s64 
             origin->peak = level->peak;
             origin->bytes_at_peak = origin->bytes;
         }
-        ADD(origin->bytes, sign * block->size);
+        ADD(origin->bytes, change);
     }
     ADD(heap->usage->blocks, sign);
-    ADD(level->bytes, sign * block->size);
+    ADD(level->bytes, change);
     if (sign > 0 && level->bytes > level->peak) {
         level->peak = level->bytes;
         level->peak_time = block->time;

@@ -19,11 +19,14 @@ struct pending_call {
     /* How far the freeing of a linked list has come. */
     u64 chain_next;
     u64 chain_offset;
+    /* With sampling: the bytes to the next sample, or 0 before the first draw. */
+    u64 until_sample;
 };
 
 enum note { NOTE_ADDRESS, NOTE_SIZE, NOTE_FUNCTION, NOTE_TIME };
 
 BPF_F_TABLE("hash", u32, struct pending_call, calls, CAPACITY(65536, 4096), ON_DEMAND);
+BPF_F_TABLE("array", u32, u64, distances, DISTANCES, BPF_F_MMAPABLE);
 
 static __always_inline u64 argument(struct pt_regs *registers, u8 offset, u64 otherwise)
 {
@@ -157,6 +160,22 @@ static __always_inline u64 settle(struct heap *heap, struct pending_call *call, 
     return ADDRESS_MAX;
 }
 
+static __always_inline u64 draw_distance(void)
+{
+    u32 index = bpf_get_prandom_u32() % DISTANCES;
+    u64 *distance = distances.lookup(&index);
+
+    return distance ? *distance : 1;
+}
+
+static __always_inline bool is_passed_over(struct pending_call *call, u64 size)
+{
+    u64 left = call->until_sample ?: draw_distance();
+
+    call->until_sample = size < left ? left - size : 0;
+    return size < left;
+}
+
 /* Does not return if it walks the stack. `pc` is the return address, or 0 if the call has it. */
 static __always_inline void call_ended(void *context, u64 caller_sp, u64 pc, u64 result, u8 trap)
 {
@@ -184,6 +203,9 @@ static __always_inline void call_ended(void *context, u64 caller_sp, u64 pc, u64
             send_range(call, key.image, key.address, 0);
         return;
     }
+
+    if (settings->sample_rate && !settings->has_gate && call->site.shape == SHAPE_HEAP && is_passed_over(call, size))
+        return;
 
     u64 now = bpf_ktime_get_ns();
     struct walk *walk = start_walk();

@@ -26,6 +26,9 @@ struct control {
     u64 dropped_stacks;
     u64 min_size;
     u64 max_size;
+    /* The mean bytes between samples, or 0; and whether a gate in the target picks them. */
+    u64 sample_rate;
+    u64 has_gate;
     u64 follow;
     u64 stream;
     u64 stream_stacks;
@@ -275,6 +278,7 @@ struct answer {
 /* ---- Heap ---- */
 
 #define NO_REGISTER 255
+#define DISTANCES 1024
 
 enum call_shape {
     SHAPE_HEAP,

@@ -4,7 +4,7 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
 [ "$(id -u)" = 0 ] || { echo "This needs root. Run: sudo $0" >&2; exit 1; }
 
-runtime=(python3-venv python3-bpfcc libdw1)
+runtime=(python3-venv python3-bpfcc libdw1 binutils)
 
 need_packages() {
     local package missing=()

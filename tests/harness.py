@@ -45,6 +45,20 @@ def build(source, *flags, name=None, compiler=None):
     return output
 
 
+@functools.cache
+def build_go(go="go", flags=(), package=".", cgo=False):
+    output = Path(tempfile.mkdtemp(dir=BUILDS)) / "holder"
+    environment = os.environ | {
+        "CGO_ENABLED": str(int(cgo)),
+        "GOTOOLCHAIN": "local",
+        "GOCACHE": str(BUILDS / "go"),
+    }
+    command = (go, "build", "-buildvcs=false", *flags, "-o", output, package)
+    result = output_of(*command, cwd=PROGRAMS / "go", env=environment)
+    assert result.returncode == 0, result.stderr
+    return output
+
+
 def library(source, name, *flags):
     return build(source, "-shared", "-fPIC", *flags, name=name)
 

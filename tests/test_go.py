@@ -3,19 +3,16 @@
 MEMTRACE_TEST_GO may list the `go` commands of more releases, separated by spaces.
 """
 
-import functools
 import os
 import random
-import tempfile
 from collections import Counter
 from pathlib import Path
 
 import pytest
 from harness import (
-    BUILDS,
-    PROGRAMS,
     Target,
     Tracer,
+    build_go,
     functions,
     held_by,
     memtrace,
@@ -31,20 +28,6 @@ from tracer.golang.function_table import FunctionTable
 
 RELEASES = ["go", *os.environ.get("MEMTRACE_TEST_GO", "").split()]
 STRIPPED = ("-ldflags=-s -w",)
-
-
-@functools.cache
-def build_go(go="go", flags=(), package=".", cgo=False):
-    output = Path(tempfile.mkdtemp(dir=BUILDS)) / "holder"
-    environment = os.environ | {
-        "CGO_ENABLED": str(int(cgo)),
-        "GOTOOLCHAIN": "local",
-        "GOCACHE": str(BUILDS / "go"),
-    }
-    command = (go, "build", "-buildvcs=false", *flags, "-o", output, package)
-    result = output_of(*command, cwd=PROGRAMS / "go", env=environment)
-    assert result.returncode == 0, result.stderr
-    return output
 
 
 def flat_bytes(report):

@@ -40,7 +40,7 @@ def test_a_busy_target_is_let_go():
             target.process.stdin.flush()
             report = " ".join(tracer.wait().split())
         assert "Tracing stopped early" in report
-        assert "--max-overhead off" in report
+        assert "--fast" in report
         assert libc_code(target.pid) == original
 
 

@@ -4,7 +4,19 @@ import importlib
 import platform
 import sys
 
-BENCHMARKS = ("heap", "startup", "scale", "allocators", "scan", "calls", "forks")
+BENCHMARKS = (
+    "heap",
+    "startup",
+    "scale",
+    "allocators",
+    "scan",
+    "fast",
+    "calls",
+    "forks",
+    "rss",
+    "go",
+    "reports",
+)
 
 chosen = sys.argv[1:] or BENCHMARKS
 if unknown := set(chosen) - set(BENCHMARKS):

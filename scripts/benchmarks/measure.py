@@ -10,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from harness import ROOT, Running
+from harness import ROOT, Running, output_of, redis
 
 from tracer.target.process import read_status
 
@@ -92,3 +92,23 @@ def heaptrack_environment():
     with tempfile.TemporaryDirectory() as folder:
         preload = next(Path("/usr/lib").glob("**/heaptrack/libheaptrack_preload.so"))
         yield os.environ | {"LD_PRELOAD": str(preload), "DUMP_HEAPTRACK_OUTPUT": f"{folder}/raw"}
+
+
+def redis_rates(attach):
+    """Requests a second, untraced and traced. The runs take turns, since the machine is noisy."""
+    with tempfile.TemporaryDirectory() as folder, redis(Path(folder)) as (server, socket):
+
+        def rate(tracing):
+            load = ("-t", "set", "-r", 10_000, "-n", 10**6, "-P", 64, "-c", 8)
+            with tracing(server.pid):
+                time.sleep(0.3)
+                table = output_of("redis-benchmark", "-s", socket, "--csv", *load).stdout
+            return float(table.splitlines()[1].split(",")[1].strip('"'))
+
+        def until_interrupted(pid):
+            stack = contextlib.ExitStack()
+            stack.callback(stack.enter_context(attach(pid)).stop)
+            return stack
+
+        rates = [(rate(untraced), rate(until_interrupted)) for _ in range(15)]
+    return [statistics.median(each) for each in zip(*rates, strict=True)]

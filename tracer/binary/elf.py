@@ -19,7 +19,7 @@ _MAGIC = b"\x7fELF\x02\x01"
 _PF_X, _PF_W = 1, 2
 _NT_GNU_BUILD_ID = 3
 _RELOCATION = np.dtype([("address", "<u8"), ("type", "<u4"), ("symbol", "<u4"), ("addend", "<i8")])
-_R_GLOB_DAT, _R_JUMP_SLOT = 6, 7
+_R_64, _R_GLOB_DAT, _R_JUMP_SLOT = 1, 6, 7
 
 
 class MalformedElf(Exception):
@@ -134,6 +134,11 @@ class ElfFile:
                 return offset - load.offset + load.address
         raise MalformedElf(f"{self.path} has no code at offset {offset:#x}")
 
+    def is_lazy_slot(self, address: int) -> bool:
+        """Until its first call, such a slot points back into the file's own code."""
+        table = self.section(".got.plt")
+        return bool(table and 0 <= address - table.address < table.size)
+
     @functools.cached_property
     def build_id(self) -> str | None:
         notes = self.contents(".note.gnu.build-id") or b"".join(
@@ -158,10 +163,12 @@ class ElfFile:
 
     @functools.cached_property
     def imports(self) -> dict[int, str]:
-        """The symbol that the loader puts into each slot of the global offset table."""
+        """The symbol that the loader puts into each slot of the global offset table, or pointer."""
         relocations = self.contents(".rela.plt") + self.contents(".rela.dyn")
         entries = np.frombuffer(relocations, _RELOCATION, len(relocations) // _RELOCATION.itemsize)
-        slots = entries[np.isin(entries["type"], (_R_GLOB_DAT, _R_JUMP_SLOT))]
+        slots = entries[
+            np.isin(entries["type"], (_R_64, _R_GLOB_DAT, _R_JUMP_SLOT)) & (entries["addend"] == 0)
+        ]
         names = self.exports.names_of(slots["symbol"])
         return dict(zip(slots["address"].tolist(), names, strict=True))
 

@@ -132,3 +132,5 @@ class HeapCapture:
     # Whether tracing was stopped early because it cost a target too much.
     overloaded: bool = False
     suppressed: tuple[Suppressed, ...] = ()
+    # The mean bytes between samples, or 0 if every block was recorded.
+    sample: int = 0

@@ -16,6 +16,8 @@ from tracer.cli.options import (
     view_options,
 )
 
+_FAST_SAMPLE, _MAX_SAMPLE = 2**18, 2**30
+
 
 def _parse_overhead(text: str) -> float:
     try:
@@ -67,6 +69,19 @@ def _parse_function(text: str) -> tuple[str, int]:
     multiple=True,
     help="The function that frees for it, and which argument is the block (default: 1).",
 )
+@click.option(
+    "--fast",
+    is_flag=True,
+    help="Sample through a gate that is written into the process. It costs almost nothing.",
+)
+@click.option(
+    "--sample",
+    type=SIZE,
+    help=(
+        "Record one block in about this many bytes, and estimate the rest.  [default with "
+        "--fast: 256k]"
+    ),
+)
 @click.option("-f", "--follow", is_flag=True, help="Trace the children that it forks, too.")
 @click.option("--pause", is_flag=True, help="Stop the process for the whole of the final scan.")
 @click.option("--no-scan", is_flag=True, help="Do not look for lost memory.")
@@ -91,6 +106,8 @@ def leaks(
     symbols_prefix: str,
     alloc_fns: tuple[tuple[str, int], ...],
     free_fns: tuple[tuple[str, int], ...],
+    fast: bool,
+    sample: int | None,
     follow: bool,
     pause: bool,
     no_scan: bool,
@@ -103,19 +120,27 @@ def leaks(
     Examples:
       sudo memtrace leaks -p 812 -d 5m
       sudo memtrace leaks -n 'pacemaker*' -i 60
+      sudo memtrace leaks --fast -n redis-server -d 10m -w redis.mtrace
       sudo memtrace leaks --json -- ./server --once
     """
     if min_size is not None and max_size is not None and min_size > max_size:
         raise click.UsageError("--min-size is larger than --max-size, so no block could match.")
     if pause and no_scan:
         raise click.UsageError("--pause is for the scan, which --no-scan leaves out.")
+    if sample is not None and not 0 < sample <= _MAX_SAMPLE:
+        raise click.UsageError("--sample takes a size from 1 byte to 1 GiB.")
+    if fast and (follow or alloc_fns or obj or symbols_prefix):
+        raise click.UsageError(
+            "--fast cannot go with -f, -O, --symbols-prefix or --alloc-fn. Use --sample 256k "
+            "with those."
+        )
     if free_fns and not alloc_fns:
         raise click.UsageError("--free-fn needs an --alloc-fn.")
 
+    from tracer.allocators.functions import Signature
+    from tracer.allocators.search import AllocatorChoice
     from tracer.capture.suppressions import read_rules
     from tracer.cli.running import run_trace
-    from tracer.heap.allocators import AllocatorChoice
-    from tracer.heap.functions import Signature
     from tracer.heap.investigation import HeapInvestigation, HeapOptions
     from tracer.kernel.requirements import require_tracing
     from tracer.render.view import View
@@ -134,6 +159,8 @@ def leaks(
         follow=follow,
         scan=not no_scan,
         pause=pause,
+        sample=sample or _FAST_SAMPLE * fast,
+        fast=fast,
         suppressions=[rule for path in suppress for rule in read_rules(path)],
     )
     require_tracing()

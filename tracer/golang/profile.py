@@ -75,9 +75,9 @@ class GoProfile:
         for bucket, counts in records:
             held = counts[0] - counts[1] if has_collected else sum(counts[::4]) - sum(counts[1::4])
             if held > 0:
-                size, count, error = scaled(held * bucket.size, held, rate)
+                size, count, variance = scaled(held * bucket.size, held, rate)
                 total = totals[bucket.stack]
-                total[:] = total[0] + size, total[1] + count, total[2] + error**2
+                total[:] = total[0] + size, total[1] + count, total[2] + round(variance)
         return {
             stack: InUse(size, count, round(variance**0.5))
             for stack, (size, count, variance) in totals.items()

@@ -5,10 +5,11 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tracer.abi import const, struct
+from tracer.allocators.search import Allocator, AllocatorChoice, NoAllocator, find_allocators
 from tracer.errors import MemtraceError
+from tracer.fast.gate import Gate
 from tracer.golang.heap import GoHeap
 from tracer.golang.runtime import is_go
-from tracer.heap.allocators import Allocator, AllocatorChoice, NoAllocator, find_allocators
 from tracer.heap.probes import Probes
 from tracer.heap.tables import HeapTables
 from tracer.heap.traced import TracedHeap
@@ -17,6 +18,7 @@ from tracer.kernel.uprobes import detach_uprobes
 from tracer.stacks.collector import StackCollector
 from tracer.target.loader import loaded_objects, require_64_bit
 from tracer.target.process import Process, Stat
+from tracer.target.ptrace import Tracee
 
 # A child that has not exec'd by then is rid of the breakpoints that it inherited.
 _SWEEP_SECONDS = 0.3
@@ -48,7 +50,9 @@ class Attachment:
         for event in ("fork", "exec", "exit"):
             kernel.programs.attach_tracepoint(f"sched_process_{event}", f"on_{event}")
 
-    def attach(self, heap: TracedHeap, parent: TracedHeap | None = None) -> None:
+    def attach(
+        self, heap: TracedHeap, parent: TracedHeap | None = None, held: Tracee | None = None
+    ) -> None:
         """Also after an exec, or to bind the probes to another thread."""
         process = heap.process
         if parent:
@@ -59,18 +63,26 @@ class Attachment:
             allocators = self._find_allocators(heap)
             self._stacks.modules.load_process(process)
         # A call that both sets of probes see is still recorded once.
-        links = self.probes.attach(process, allocators)
+        if self._kernel.control.has_gate and allocators:
+            self._close_gate(heap)
+            heap.gate = Gate(process, allocators, self._kernel.control.sample_rate, held)
+            links = self.probes.attach_gate(process, heap.gate, allocators[0].name)
+        else:
+            links = self.probes.attach(process, allocators)
         self._retries.pop(process.pid, None)
-        self.detach(heap)
+        self._closer.submit(detach_uprobes, heap.links)
         heap.links, heap.allocators, self.heaps[process.pid] = links, allocators, heap
         self._enter_image(heap, self._kernel.add_process(process).image)
 
     def detach(self, heap: TracedHeap) -> None:
+        self._close_gate(heap)
         if heap.links:
             self._closer.submit(detach_uprobes, heap.links)
         heap.links = []
 
     def poll(self) -> None:
+        for gate in filter(None, (heap.gate for heap in self.heaps.values())):
+            gate.poll()
         now = time.monotonic()
         for pid, (due, tries) in list(self._retries.items()):
             if due <= now:
@@ -86,14 +98,21 @@ class Attachment:
         for parent in {parent for child, parent in due_forks.items() if self._pays(child)}:
             with contextlib.suppress(OSError, MemtraceError, KeyError):
                 heap = self.heaps[parent]
-                self._closer.submit(
-                    detach_uprobes, self.probes.sweep(heap.process, heap.allocators)
-                )
+                if not heap.gate:
+                    self._closer.submit(
+                        detach_uprobes, self.probes.sweep(heap.process, heap.allocators)
+                    )
 
     def close(self) -> None:
         for heap in self.heaps.values():
             self.detach(heap)
         self._closer.shutdown()
+
+    def _close_gate(self, heap: TracedHeap) -> None:
+        if heap.gate:
+            self._kernel.control.dropped_allocations += heap.gate.overflows()
+            heap.gate.close()
+            heap.gate = None
 
     def _find_allocators(self, heap: TracedHeap) -> list[Allocator]:
         """A Go program may have a C heap as well. Its own code is never probed."""

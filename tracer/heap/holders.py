@@ -1,6 +1,7 @@
 """Adds up what a process holds by the stack that allocated it, and judges each stack."""
 
 import contextlib
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from tracer.capture.heap import Block, Holder, Peak
+from tracer.capture.sampling import chance, variance
 from tracer.capture.stacks import Stack
 from tracer.capture.trend import growth_per_second, per_hour
 from tracer.heap.probes import Function
@@ -20,14 +22,6 @@ from tracer.target.memory import PAGE, open_pagemap, pages_in_use
 _ALLOCATOR_LIBRARY = re.compile(r"lib(je|tc|mi)malloc")
 _PEAK_HOLDERS = 20
 _MAX_ROOTS_NAMED = 200
-
-
-def sum_by(groups: Records, values: Records, count: int) -> list[int]:
-    """Like np.bincount with weights, but exact for integers."""
-    totals = np.zeros(count, np.int64)
-    np.add.at(totals, groups, values.astype(np.int64))
-    result: list[int] = totals.tolist()
-    return result
 
 
 class Grouping:
@@ -45,7 +39,10 @@ class Grouping:
         self.groups = list({(id(stack), name): (stack, name) for stack, name in described}.values())
 
     def sums(self, values: Records) -> list[int]:
-        return sum_by(self.of_item, values, len(self.groups))
+        """Whole numbers add up exactly, as far as 2**53."""
+        return list(
+            map(round, np.bincount(self.of_item, values.astype(float), len(self.groups)).tolist())
+        )
 
     def growth(
         self, times: Sequence[float], samples: Sequence[Sample]
@@ -100,82 +97,64 @@ class Ledger:
         return list(zip(stacks, names, strict=True))
 
     def heap_holders(
-        self, blocks: Blocks, shown: Records, now: int, *, listed: bool
+        self, blocks: Blocks, shown: Records, now: int, *, listed: bool, rate: int = 0
     ) -> list[Holder]:
+        """With a sampling `rate`, each block stands for the others like it."""
         reachability, blocks = self._heap.reachability, blocks.where(shown)
         grouping = Grouping(self, blocks.origin)
-        count = len(grouping.groups)
-        unknown: list[Any] = [None] * count
-        lost_bytes = lost_count = indirect_bytes = unknown
+        scale = 1 / chance(blocks.size, rate) if rate else np.ones(len(blocks))
+        sizes = blocks.size * scale
+        columns: dict[str, Sequence[Any]] = {
+            "bytes": grouping.sums(sizes),
+            "count": grouping.sums(scale),
+        }
         if reachability:
             lost = reachability.lost[shown]
-            lost_bytes, lost_count = grouping.sums(blocks.size * lost), grouping.sums(lost)
-            indirect_bytes = grouping.sums(blocks.size * reachability.indirect[shown])
-        columns = zip(
-            grouping.groups,
-            grouping.sums(blocks.size),
-            np.bincount(grouping.of_item, minlength=count).tolist(),
-            lost_bytes,
-            lost_count,
-            indirect_bytes,
-            self._roots(grouping, blocks, shown) if reachability else unknown,
-            grouping.growth(self._times, self._samples),
-            _listed(grouping, blocks, now) if listed else [()] * count,
-            strict=True,
-        )
-        pid = self._heap.process.pid
+            columns["lost_bytes"], columns["lost_count"] = (
+                grouping.sums(sizes * lost),
+                grouping.sums(scale * lost),
+            )
+            columns["indirect_bytes"] = grouping.sums(sizes * reachability.indirect[shown])
+            columns["held_by"] = self._roots(grouping, blocks, shown)
+        if rate:
+            columns["error_bytes"] = [
+                math.isqrt(each) for each in grouping.sums(variance(blocks.size, rate))
+            ]
+        if listed:
+            columns["blocks"] = _listed(grouping, blocks, now)
+        return self._holders(grouping, "heap", columns)
+
+    def _holders(
+        self, grouping: Grouping, source: str, columns: dict[str, Sequence[Any]]
+    ) -> list[Holder]:
+        growth, pid = grouping.growth(self._times, self._samples), self._heap.process.pid
         return [
             Holder(
                 pid,
                 stack,
-                size,
-                n,
-                name,
-                "heap",
-                lost,
-                lost_n,
-                indirect,
-                root,
-                grows,
-                rate,
-                blocks=members,
+                allocated_by=name,
+                source=source,
+                is_growing=grows,
+                bytes_per_hour=rate,
+                **dict(zip(columns, row, strict=True)),
             )
-            for (stack, name), size, n, lost, lost_n, indirect, root, (
-                grows,
-                rate,
-            ), members in columns
+            for (stack, name), (grows, rate), *row in zip(
+                grouping.groups, growth, *columns.values(), strict=True
+            )
         ]
 
     def mapping_holders(self, newest: int) -> list[Holder]:
         ranges = [each for each in self._heap.ranges.all if each.time <= newest]
         grouping = Grouping(self, np.array([each.origin for each in ranges], np.uint64))
-        resident: list[Any] = [None] * len(grouping.groups)
+        columns: dict[str, Sequence[Any]] = {
+            "bytes": grouping.sums(np.array([each.end - each.start for each in ranges])),
+            "count": grouping.sums(np.ones(len(ranges))),
+        }
         with contextlib.suppress(OSError), open_pagemap(self._heap.process) as pagemap:
             pages = [sum(map(len, pages_in_use(pagemap, each.start, each.end))) for each in ranges]
-            resident = grouping.sums(np.array(pages, np.int64) * PAGE)
-        columns = zip(
-            grouping.groups,
-            grouping.sums(np.array([each.end - each.start for each in ranges], np.int64)),
-            grouping.sums(np.ones(len(ranges))),
-            grouping.growth(self._times, self._samples),
-            resident,
-            strict=True,
-        )
-        return [
-            Holder(
-                self._heap.process.pid,
-                stack,
-                size,
-                count,
-                name,
-                "mmap",
-                is_growing=grows,
-                bytes_per_hour=rate,
-                resident_bytes=used,
-            )
-            for (stack, name), size, count, (grows, rate), used in columns
-            if not self._is_allocators_own(stack)
-        ]
+            columns["resident_bytes"] = grouping.sums(np.array(pages) * PAGE)
+        holders = self._holders(grouping, "mmap", columns)
+        return [holder for holder in holders if not self._is_allocators_own(holder.stack)]
 
     def peak(self, level: Any, started: int) -> Peak | None:
         """Takes a struct heap_level."""

@@ -5,15 +5,18 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
+from tracer.allocators.search import AllocatorChoice
 from tracer.capture.heap import HeapActivity, HeapCapture, Holder
 from tracer.capture.run import ProcessInfo, Run
+from tracer.capture.sampling import DISTANCES, chance, sample_distances
 from tracer.capture.suppressions import Rule, suppress
 from tracer.errors import MemtraceError
-from tracer.heap.allocators import AllocatorChoice
 from tracer.heap.attachment import Attachment
 from tracer.heap.holders import Ledger
 from tracer.heap.overhead import GUARD_SECONDS, OverheadGuard, cost_seconds
-from tracer.heap.scanning import finished_stack, scan_heap
+from tracer.heap.scanning import finished_stack, freed_around_gate, scan_heap
 from tracer.heap.tables import HEAP_FILES, NO_BLOCKS, NO_USAGE, HeapTables
 from tracer.heap.traced import TracedHeap
 from tracer.kernel.calibration import TrapCosts, trap_costs
@@ -45,6 +48,9 @@ class HeapOptions:
     scan: bool = True
     pause: bool = False
     suppressions: Sequence[Rule] = ()
+    # The mean bytes between samples, or 0 to record every block.
+    sample: int = 0
+    fast: bool = False
 
 
 class HeapInvestigation(Investigation):
@@ -65,6 +71,9 @@ class HeapInvestigation(Investigation):
         self._usage_time = self._allocation_rate = 0.0
         self._is_overloaded = False
         self.ready_fds = [kernel.ready_fd]
+        kernel.control.sample_rate, kernel.control.has_gate = options.sample, options.fast
+        with kernel.maps["distances"].memory(0, 8 * DISTANCES) as memory:
+            memory[:] = sample_distances(options.sample).tobytes()
         kernel.control.min_size = options.min_size or 0
         kernel.control.max_size = -1 if options.max_size is None else options.max_size
 
@@ -78,7 +87,7 @@ class HeapInvestigation(Investigation):
     def add_launched(self, launch: Launch) -> None:
         require_64_bit(launch.process)
         load_libraries(launch.process, launch.tracee)
-        self._attachment.attach(TracedHeap(launch.process))
+        self._attachment.attach(TracedHeap(launch.process), held=launch.tracee)
         self._launch = launch
 
     def start(self) -> str:
@@ -96,6 +105,7 @@ class HeapInvestigation(Investigation):
         self._started_at = time.monotonic_ns()
         self._take_samples()
         self._kernel.control.recording = True
+        self._attachment.poll()
         return "the heap"
 
     def poll(self, elapsed: float) -> None:
@@ -165,7 +175,9 @@ class HeapInvestigation(Investigation):
         holders = tuple(holder for each, _ in results for holder in each)
         activity = tuple(each for _, each in results)
         limits = (options.older, options.min_size, options.max_size)
-        capture = HeapCapture(run, holders, activity, *limits, overloaded=self._is_overloaded)
+        capture = HeapCapture(
+            run, holders, activity, *limits, overloaded=self._is_overloaded, sample=options.sample
+        )
         return suppress(capture, options.suppressions)
 
     def close(self) -> None:
@@ -185,8 +197,11 @@ class HeapInvestigation(Investigation):
         ):
             self._follow(TracedHeap(process, is_followed=True), parent)
 
-    def on_exec(self, process: Process) -> None:
-        self._follow(self._heaps.get(process.pid) or TracedHeap(process, is_followed=True))
+    def on_exec(self, process: Process, tracee: Tracee) -> None:
+        load_libraries(process, tracee)
+        self._follow(
+            self._heaps.get(process.pid) or TracedHeap(process, is_followed=True), held=tracee
+        )
 
     def on_exit(self, process: Process, threads: Sequence[Tracee]) -> None:
         heap = self._heaps.get(process.pid)
@@ -215,11 +230,15 @@ class HeapInvestigation(Investigation):
             else:
                 self._ended_unlisted += 1
 
-    def _follow(self, heap: TracedHeap, parent: TracedHeap | None = None) -> None:
+    def _follow(
+        self, heap: TracedHeap, parent: TracedHeap | None = None, held: Tracee | None = None
+    ) -> None:
         if parent and parent.guard:
             heap.guard = OverheadGuard(self._options.max_overhead)
         try:
-            self._attachment.attach(heap, parent)
+            self._attachment.attach(heap, parent, held)
+            if heap.gate:
+                heap.gate.poll()
         except MemtraceError as error:
             self._attachment.notes.append(f"Not traced: {error.cause}")
 
@@ -287,8 +306,20 @@ class HeapInvestigation(Investigation):
         )
         shows_all = has_exited or heap.process.has_exited or not options.older
         newest = 2**63 if shows_all else max(0, now - int(options.older * 1e9))
-        shown = blocks.time <= newest
-        holders = ledger.heap_holders(blocks, shown, now, listed=options.list_blocks)
+        is_held = (
+            ~freed_around_gate(self._kernel, heap, blocks)
+            if options.fast
+            else np.ones(len(blocks), bool)
+        )
+        shown, young = is_held & (blocks.time <= newest), is_held & (blocks.time > newest)
+        holders = ledger.heap_holders(
+            blocks, shown, now, listed=options.list_blocks, rate=options.sample
+        )
+        young_scale = (
+            1 / chance(blocks.size[young], options.sample)
+            if options.sample
+            else np.ones(young.sum())
+        )
         activity = HeapActivity(
             heap.process.pid,
             ", ".join(
@@ -297,8 +328,8 @@ class HeapInvestigation(Investigation):
             heap.usage["allocations"] if heap.allocators else None,
             heap.usage["frees"] if heap.allocators else None,
             self._cost(heap),
-            young_bytes=int(blocks.size[~shown].sum()),
-            young_count=int((~shown).sum()),
+            young_bytes=round((blocks.size[young] * young_scale).sum()),
+            young_count=round(young_scale.sum()),
             scan=heap.reachability.scan if heap.reachability else None,
             not_scanned=heap.not_scanned,
             peak=ledger.peak(self._tables.level(heap.image), self._started_at),

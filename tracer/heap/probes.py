@@ -1,6 +1,5 @@
 """The uprobes on one process's allocators."""
 
-import contextlib
 import os
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,18 +7,19 @@ from dataclasses import dataclass
 from typing import Any
 
 from tracer.abi import const, struct
+from tracer.allocators.functions import Signature
+from tracer.allocators.search import Allocator
 from tracer.binary.elf import ElfFile, MalformedElf
 from tracer.binary.exit_sites import ExitFinder, ExitSite
-from tracer.binary.probe_sites import choose_sites
+from tracer.binary.probe_sites import ARGUMENT_REGISTERS, choose_sites
 from tracer.binary.symbols import Symbol
 from tracer.binary.unwind_table import load_table
 from tracer.errors import MemtraceError
-from tracer.heap.allocators import Allocator
-from tracer.heap.functions import Signature
+from tracer.fast.gate import Gate
 from tracer.kernel.calibration import return_probes_pass_seccomp
 from tracer.kernel.programs import Programs
 from tracer.kernel.uprobes import Uprobe, attach_uprobes, detach_uprobes
-from tracer.target.process import Process, read_status
+from tracer.target.process import Process, is_confined
 from tracer.target.x86_64 import register_offset
 
 # The probes in one file, by the name of the program that they run.
@@ -41,46 +41,82 @@ class Probes:
 
     def attach(self, process: Process, allocators: Sequence[Allocator]) -> list[int]:
         """Returns descriptors for `detach_uprobes`."""
-        if allocators and _is_confined(process) and not return_probes_pass_seccomp(self._programs):
+        if allocators and is_confined(process) and not return_probes_pass_seccomp(self._programs):
             raise MemtraceError(
                 f"{process} has a seccomp filter, and on this kernel a return probe would kill it.",
                 "Update the kernel (6.12.14, 6.13.3 and later are safe), or use `memtrace rss "
                 "--stacks`.",
             )
-        return self._attach(process, allocators, sweep=False)
+        return self._link(process, self._plans_for(allocators))
+
+    def attach_gate(self, process: Process, gate: Gate, allocator: str | None) -> list[int]:
+        """The gate's marks look to the BPF code like functions with exit probes, and like frees."""
+        calls, exits, none = [], [], const.NO_REGISTER
+        for index, (how, names) in enumerate(gate.functions.values()):
+            number, labels = self._number(Function(names[0], allocator)), gate.code.labels
+            if how.block is not None:
+                block = register_offset(ARGUMENT_REGISTERS[how.block])
+                calls.append(
+                    _cookie(
+                        labels[f"freed_{index}"],
+                        struct.probe_site(number, 0, 0, block, none, none, none),
+                    )
+                )
+            if how.returns:
+                site = struct.probe_site(
+                    number, 0, const.SITE_HAS_EXITS, none, register_offset("r8"), none, none
+                )
+                calls.append(_cookie(labels[f"called_{index}"], site))
+                exits.append(
+                    _cookie(
+                        labels[f"returned_{index}"],
+                        struct.exit_site(0, const.ALWAYS, register_offset("rax")),
+                    )
+                )
+        return self._link(process, [(gate.file, {"on_call": calls, "on_function_exit": exits})])
 
     def sweep(self, process: Process, allocators: Sequence[Allocator]) -> list[int]:
         """When these close, the kernel takes the breakpoints out of the untraced children."""
-        return self._attach(process, allocators, sweep=True)
+        plans = [
+            (
+                file,
+                {
+                    "on_hit": list(
+                        {Uprobe(each.offset) for probes in plan.values() for each in probes}
+                    )
+                },
+            )
+            for file, plan in self._plans_for(allocators)
+        ]
+        return self._link(process, plans)
 
-    def _attach(
-        self, process: Process, allocators: Sequence[Allocator], *, sweep: bool
-    ) -> list[int]:
+    def _plans_for(self, allocators: Sequence[Allocator]) -> list[tuple[int, _Plan]]:
         by_file = defaultdict(list)
         for allocator in allocators:
             by_file[allocator.owner.elf].append(allocator)
+        try:
+            return [(elf.fd, self._plan(elf, together)) for elf, together in by_file.items()]
+        except MalformedElf as error:
+            raise MemtraceError(
+                f"The allocator's file is damaged: {error}.", "Use `memtrace rss --stacks`."
+            ) from None
+
+    def _link(self, process: Process, plans: Sequence[tuple[int, _Plan]]) -> list[int]:
         where = {"pid": process.pid, "tid": process.live_thread()}
         links: list[int] = []
         try:
-            for elf, together in by_file.items():
-                plan = self._plan(elf, together)
-                if sweep:
-                    plan = {
-                        "on_hit": list(
-                            {Uprobe(p.offset) for probes in plan.values() for p in probes}
-                        )
-                    }
+            for file, plan in plans:
                 for name, probes in plan.items():
                     on_return = name == "on_return"
                     links += attach_uprobes(
-                        self._programs, name, elf.fd, probes, on_return=on_return, **where
+                        self._programs, name, file, probes, on_return=on_return, **where
                     )
-        except (OSError, MalformedElf) as error:
+        except OSError as error:
             detach_uprobes(links)
             if process.has_exited or isinstance(error, ProcessLookupError):
                 raise ProcessLookupError(process.pid) from None
             raise MemtraceError(
-                f"Cannot probe the allocator of {process} in {elf.path}: {error}.",
+                f"The kernel refused a probe on the allocator of {process}: {error.strerror}.",
                 "Run `sudo memtrace doctor` to see whether this host can be traced.",
             ) from None
         return links
@@ -140,8 +176,12 @@ class Probes:
         return self.functions.index(function)
 
 
+def _cookie(offset: int, cookie: Any) -> Uprobe:
+    return Uprobe(offset, int.from_bytes(bytes(cookie), "little"))
+
+
 def _probe(elf: ElfFile, address: int, cookie: Any) -> Uprobe:
-    return Uprobe(elf.offset_of(address), int.from_bytes(bytes(cookie), "little"))
+    return _cookie(elf.offset_of(address), cookie)
 
 
 def _exit_probe(elf: ElfFile, site: ExitSite) -> Uprobe:
@@ -152,11 +192,3 @@ def _exit_probe(elf: ElfFile, site: ExitSite) -> Uprobe:
         site.address,
         struct.exit_site(flags, condition, register_offset(site.register), depth=site.depth),
     )
-
-
-def _is_confined(process: Process) -> bool:
-    for tid in process.threads():
-        with contextlib.suppress(OSError):
-            if read_status(process.folder / f"task/{tid}").get("Seccomp", "0") != "0":
-                return True
-    return False

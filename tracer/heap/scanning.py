@@ -1,21 +1,24 @@
 """Has a traced process scanned, if the record of its blocks can be trusted for that."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from tracer.allocators.search import GLIBC
 from tracer.capture.blame import own_frame_index
-from tracer.heap.allocators import GLIBC
 from tracer.heap.probes import Function
-from tracer.heap.tables import HeapTables
+from tracer.heap.tables import Blocks, HeapTables
 from tracer.heap.traced import TracedHeap
 from tracer.kernel.tracing import Kernel
-from tracer.scan.glibc import Span
+from tracer.scan.glibc import FreeChunks
 from tracer.scan.graph import Flags
+from tracer.scan.roots import IN_REGISTER
 from tracer.scan.scanner import Reachability, ScanFailed, Scanner
+from tracer.scan.threads import ThreadWatch
 from tracer.stacks.collector import StackCollector
 from tracer.target.mappings import read_mappings
-from tracer.target.memory import Words
+from tracer.target.memory import LiveMemory, Span, Words, touched_pages
 from tracer.target.process import Process, Stat
 from tracer.target.ptrace import Tracee
 
@@ -24,6 +27,7 @@ class _Source:
     def __init__(self, heap: TracedHeap, tables: HeapTables, functions: Sequence[Function]) -> None:
         self._heap = heap
         self._tables = tables
+        self.may_miss_frees = heap.gate is not None
         self._is_glibc = np.array([each.allocator == GLIBC for each in functions])
 
     def read(self, before: int) -> tuple[Words, Words, Flags]:
@@ -53,11 +57,33 @@ def scan_heap(
             raise ScanFailed("events were dropped, and a block that was freed could look lost")
         if kernel.describe(heap.process.live_folder()).image != heap.image:
             raise ScanFailed("it called exec")
+        # Only glibc's free blocks can be told, so under the others a missed free must be ruled out.
+        if heap.gate and not heap.glibc and reachability.lost.any():
+            if heap.gate.can_be_bypassed():
+                raise ScanFailed(
+                    "it can call free through a pointer, around the gate; use --sample"
+                )
+            reachability.held_by[
+                reachability.lost & (source.blocks.time < heap.gate.complete_since)
+            ] = IN_REGISTER
         heap.blocks, heap.reachability = source.blocks, reachability
     except ScanFailed as reason:
         heap.not_scanned = str(reason)
     except (ProcessLookupError, FileNotFoundError):
         heap.not_scanned = "it has exited. A command that memtrace launches is scanned as it exits"
+
+
+def freed_around_gate(kernel: Kernel, heap: TracedHeap, blocks: Blocks) -> Flags:
+    """Which blocks glibc has back, from a call of free through a pointer."""
+    if heap.reachability:
+        return heap.reachability.freed
+    with contextlib.suppress(OSError):
+        if heap.glibc and len(blocks):
+            process = heap.process
+            memory = LiveMemory(process, touched_pages(process, read_mappings(process)))
+            threads = list(ThreadWatch(kernel, process).roots.values())
+            return FreeChunks(memory, heap.glibc, threads).has_freed(blocks.address, blocks.size)
+    return np.zeros(len(blocks), bool)
 
 
 def finished_stack(

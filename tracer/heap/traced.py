@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from tracer.allocators.search import GLIBC, Allocator
 from tracer.capture.heap import HeapActivity, Holder, Moment, Resident
 from tracer.capture.trend import Series
+from tracer.fast.gate import Gate
 from tracer.golang.heap import GoHeap
-from tracer.heap.allocators import GLIBC, Allocator
 from tracer.heap.overhead import OverheadGuard
 from tracer.heap.ranges import Ranges
 from tracer.heap.tables import NO_USAGE, Blocks, Usage
@@ -39,6 +40,7 @@ class TracedHeap:
     image: int = 0
     allocators: list[Allocator] = field(default_factory=list)
     go: GoHeap | None = None
+    gate: Gate | None = None
     links: list[int] = field(default_factory=list)
     usage: Usage = field(default_factory=NO_USAGE.copy)
     ranges: Ranges = field(default_factory=Ranges)

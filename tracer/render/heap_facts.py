@@ -39,7 +39,7 @@ def process_facts(capture: HeapCapture, activity: HeapActivity, holders: Sequenc
     rows.append(("Allocator", activity.allocator))
     if activity.allocations is not None and activity.frees is not None:
         calls = f"{counted(activity.allocations, 'allocation')}, {counted(activity.frees, 'free')}"
-        rows.append(("Calls", calls))
+        rows.append(("Calls", calls + (" reached the probes" if capture.sample else "")))
     if activity.cost_seconds:
         rows.append(
             (
@@ -65,7 +65,9 @@ def process_facts(capture: HeapCapture, activity: HeapActivity, holders: Sequenc
 
 
 def shared_facts(capture: HeapCapture) -> Facts:
-    rows = []
+    rows = [("Sampled", f"once in {format_size(capture.sample)} allocated, on average")] * bool(
+        capture.sample
+    )
     if capture.min_size or capture.max_size is not None:
         limits = {"at least": capture.min_size, "at most": capture.max_size}
         sizes = [

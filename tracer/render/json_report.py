@@ -39,6 +39,7 @@ def json_report(capture: Capture, view: View) -> Iterator[str]:
     match capture:
         case HeapCapture():
             head["activity"] = [_activity(each) for each in capture.activity]
+            head["sample"] = capture.sample or None
             head["suppressed"] = [asdict(each) for each in capture.suppressed]
             peaks = (each.peak.holders for each in capture.activity if each.peak)
             lists = {

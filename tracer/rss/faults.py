@@ -100,7 +100,7 @@ class FaultsInvestigation(RssInvestigation):
     def on_fork(self, process: Process) -> None:
         """Children are not followed."""
 
-    def on_exec(self, process: Process) -> None:
+    def on_exec(self, process: Process, tracee: Tracee) -> None:
         """The kernel's event tells of it too."""
 
     def on_exit(self, process: Process, threads: Sequence[Tracee]) -> None:

@@ -8,18 +8,17 @@ import struct
 from collections.abc import Iterator, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tracer.scan.threads import ThreadRoots
 from tracer.target.loader import LoadedObject
-from tracer.target.memory import Memory, Words, is_touched
-
-Span = tuple[int, int]
+from tracer.target.memory import Memory, Span, Words, inside, is_touched
 
 # In struct malloc_state: ten fast bins, the top chunk and one more word precede the bins.
 _BINS, _FAST_BINS = 127, 10
 _TOP_BEFORE_BINS = 16
 _NEXT_AFTER_BINS = _BINS * 16 + 16
-_MIN_CHUNK, _FLAGS = 32, 15
+_MIN_CHUNK, _FLAGS, _IS_MMAPPED = 32, 15, 2
 _LEAST_EMPTY_BINS = 8
 _MAX_ARENAS, _MAX_FREE_CHUNKS = 4096, 2_000_000
 _MAX_DATA_BYTES, _MAX_TLS_BYTES = 2**24, 2**16
@@ -47,6 +46,18 @@ class FreeChunks:
         for thread in threads if main else ():
             self._add_cache(thread)
         self.is_complete = bool(main) and len(self._seen) < _MAX_FREE_CHUNKS
+
+    def has_freed(self, addresses: Words, sizes: Words) -> NDArray[np.bool_]:
+        """Which blocks are free by now, or have given way to a chunk of another size."""
+        freed = inside(addresses, self.spans)
+        for index, (address, usable) in enumerate(
+            zip(addresses.tolist(), usable_sizes(sizes).tolist(), strict=True)
+        ):
+            is_mapped = is_touched(self._memory, address - 8)
+            field = int(self._words(address - 8, 1)[0]) if is_mapped else 0
+            spare = (field & ~_FLAGS) - usable
+            freed[index] |= spare < 0 or (spare > 2 * _MIN_CHUNK and not field & _IS_MMAPPED)
+        return freed
 
     def _words(self, address: int, count: int) -> Words:
         return np.frombuffer(

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from tracer.scan.graph import Extents, Flags, Graph
-from tracer.scan.roots import IN_REGISTER, dead_stack_spans, inside
+from tracer.scan.roots import IN_REGISTER, dead_stack_spans
 from tracer.scan.snapshot import MAX_PAGES, Camera, Snapshot
 from tracer.scan.threads import ThreadRoots
 from tracer.target.mappings import read_mappings
-from tracer.target.memory import PAGE, PAGE_WORDS, LiveMemory, Words, touched_pages
+from tracer.target.memory import PAGE, PAGE_WORDS, LiveMemory, Words, inside, touched_pages
 from tracer.target.process import Process
 
 _MAX_PASSES = 40

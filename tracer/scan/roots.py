@@ -6,14 +6,12 @@ import re
 from collections.abc import Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tracer.binary.symbolizer import Names, readable_name
-from tracer.scan.glibc import Span
 from tracer.scan.threads import ThreadRoots
 from tracer.target.loader import LoadedObject
 from tracer.target.mappings import GLIBC_ARENA_ALIGNMENT, Mapping
-from tracer.target.memory import PAGE, Memory, Words, is_touched
+from tracer.target.memory import PAGE, Memory, Span, Words, is_touched
 from tracer.target.process import Process, read_text
 from tracer.target.x86_64 import RED_ZONE
 
@@ -68,14 +66,6 @@ def kernel_held_values(process: Process) -> Words:
     with contextlib.suppress(OSError):
         values += re.findall(r"signal: \d+/(\w+)", read_text(folder / "timers"))
     return np.array([int(value, 16) for value in values], np.uint64)
-
-
-def inside(addresses: Words, spans: Sequence[Span]) -> NDArray[np.bool_]:
-    if not spans:
-        return np.zeros(len(addresses), bool)
-    starts, ends = np.array(sorted(spans), np.uint64).T
-    index = starts.searchsorted(addresses, "right") - 1
-    return np.asarray((index >= 0) & (addresses < np.maximum.accumulate(ends)[index]))
 
 
 class RootNames:

@@ -9,7 +9,7 @@ import numpy as np
 
 from tracer.capture.heap import Scan
 from tracer.kernel.tracing import Kernel
-from tracer.scan.glibc import FreeChunks, Span, usable_sizes
+from tracer.scan.glibc import FreeChunks, usable_sizes
 from tracer.scan.graph import Extents, Flags, Graph, TooManyPointers
 from tracer.scan.moving import Confirmation, PageHashes
 from tracer.scan.roots import (
@@ -17,14 +17,13 @@ from tracer.scan.roots import (
     IN_REGISTER,
     RootNames,
     dead_stack_spans,
-    inside,
     kernel_held_values,
 )
 from tracer.scan.snapshot import Camera
 from tracer.scan.threads import ThreadRoots, ThreadWatch, stopped_thread
 from tracer.target.loader import LoadedObject, loaded_objects
 from tracer.target.mappings import read_mappings
-from tracer.target.memory import PAGE, LiveMemory, Memory, Words, touched_pages
+from tracer.target.memory import PAGE, LiveMemory, Memory, Span, Words, inside, touched_pages
 from tracer.target.pause import Pause, paused
 from tracer.target.process import Process
 from tracer.target.ptrace import Tracee
@@ -33,6 +32,8 @@ _PAUSE_ATTEMPTS = 5
 
 
 class BlockSource(Protocol):
+    may_miss_frees: bool
+
     def read(self, before: int) -> tuple[Words, Words, Flags]:
         """The blocks made before that time and still held, in order.
 
@@ -51,6 +52,8 @@ class Reachability:
     # The address of a root that leads to each block, or 0.
     held_by: Words
     indirect: Flags
+    # Those that the allocator has back, though no free of them was seen.
+    freed: Flags
     describe_root: Callable[[int], str]
 
     @property
@@ -135,6 +138,7 @@ class Scanner:
         # A pool's arena holds other blocks. It is left out, so it counts as a root and as kept.
         self._is_plain = np.append(starts[:-1] + sizes[:-1] <= starts[1:], True)[: len(starts)]
         self._extents = Extents(starts, np.maximum(sizes, 1), usable).where(self._is_plain)
+        self._freed = np.zeros(len(starts), bool)
         self._graph = graph = Graph(len(self._extents))
         self._scanned_bytes = len(memory.pages) * PAGE
         self._is_lower_bound = not from_glibc.all() or not self._glibc
@@ -155,6 +159,8 @@ class Scanner:
             free = FreeChunks(memory, self._glibc, threads)
             stale += free.spans
             self._is_lower_bound |= not free.is_complete
+            if self._source.may_miss_frees:
+                self._freed[:] = free.has_freed(starts, sizes)
         graph.keep_roots(~inside(graph.roots()[0], stale))
         registers = np.concatenate([thread.values for thread in threads])
         for place, values in (
@@ -188,4 +194,4 @@ class Scanner:
         names = RootNames(loaded_objects(self._process), self._mappings, threads)
         seconds = time.monotonic() - self._started
         scan = Scan(self._scanned_bytes, seconds, pause, is_exact, bool(self._is_lower_bound))
-        return Reachability(scan, held_by, indirect, names.describe)
+        return Reachability(scan, held_by, indirect, self._freed, names.describe)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Protocol
 
 from tracer.target.call_numbers import SYSTEM_CALLS
+from tracer.target.mappings import read_mappings
 from tracer.target.process import Process, Stat, read_status
 from tracer.target.ptrace import Event, Request, Tracee, next_with_news
 
@@ -21,23 +22,38 @@ class Listener(Protocol):
     """The process is held while one of these runs."""
 
     def on_fork(self, process: Process) -> None: ...
-    def on_exec(self, process: Process) -> None: ...
+    def on_exec(self, process: Process, tracee: Tracee) -> None: ...
     def on_exit(self, process: Process, threads: Sequence[Tracee]) -> None: ...
 
 
 def load_libraries(process: Process, tracee: Tracee) -> None:
     """Runs a process from its exec until its libraries are mapped, and none has been initialised.
 
-    That is when glibc's or musl's loader first makes relocated data read-only. A breakpoint
-    would find the place too, but would kill the process if memtrace died first.
+    That is when the loader makes relocated data read-only: glibc's does its own last, and musl's
+    never does its own. A breakpoint would find the place too, but would kill the process if
+    memtrace died first.
     """
-    if not process.auxiliary_vector().get(_AT_BASE):
+    if not (base := process.auxiliary_vector().get(_AT_BASE)):
         return
+    mappings = read_mappings(process)
+    loader = next(each for each in mappings if each.start == base)
+    end = max(each.end for each in mappings if each.inode == loader.inode)
+    awaited = (
+        range(base, end)
+        if loader.name.startswith("ld-") and "musl" not in loader.name
+        else range(2**64)
+    )
     for _ in range(_MAX_LOADER_STOPS):
         tracee.resume(Request.SYSCALL)
         if tracee.next_stop().is_system_call:
-            registers = tracee.registers()
-            if (registers.orig_rax, registers.rdx) == (SYSTEM_CALLS["mprotect"], mmap.PROT_READ):
+            call = tracee.registers()
+            has_protected = (call.orig_rax, call.rdx, call.rax) == (
+                SYSTEM_CALLS["mprotect"],
+                mmap.PROT_READ,
+                0,
+            )
+            # A call from outside the loader means that it is done, whatever it did.
+            if (has_protected and call.rdi in awaited) or not base <= call.rip < end:
                 return
 
 
@@ -116,8 +132,7 @@ class Escort:
         elif is_new or tracee.stop.event in (Event.EXEC, Event.EXIT):
             process = Process(int(read_status(Path(f"/proc/{tracee.tid}"))["Tgid"]))
             if tracee.stop.event == Event.EXEC:
-                load_libraries(process, tracee)
-                self._listener.on_exec(process)
+                self._listener.on_exec(process, tracee)
             elif tracee.stop.event == Event.EXIT:
                 self._on_thread_exit(process, tracee)
             elif process.pid == tracee.tid:

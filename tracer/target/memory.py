@@ -22,6 +22,7 @@ PAGE_WORDS = PAGE // 8
 BATCH_PAGES = 256
 
 Words = NDArray[np.uint64]
+Span = tuple[int, int]
 
 _PRESENT_OR_SWAPPED, _FILE_OR_SHARED = np.uint64(3 << 62), np.uint64(1 << 61)
 _PAGEMAP_BATCH = 2**16
@@ -140,3 +141,11 @@ def is_touched(memory: Memory, address: int) -> bool:
     page, pages = address - address % PAGE, memory.pages.data
     index = bisect.bisect_left(pages, page)
     return index < len(pages) and pages[index] == page
+
+
+def inside(addresses: Words, spans: Sequence[Span]) -> NDArray[np.bool_]:
+    if not spans:
+        return np.zeros(len(addresses), bool)
+    starts, ends = np.array(sorted(spans), np.uint64).T
+    index = starts.searchsorted(addresses, "right") - 1
+    return np.asarray((index >= 0) & (addresses < np.maximum.accumulate(ends)[index]))

@@ -185,3 +185,16 @@ class Process:
     def write(self, address: int, data: bytes) -> None:
         with (self.live_folder() / "mem").open("r+b", buffering=0) as memory:
             os.pwrite(memory.fileno(), data, address)
+
+
+def any_thread_has(process: Process, key: str) -> bool:
+    """Whether some thread's status gives the key a value other than 0."""
+    for tid in process.threads():
+        with contextlib.suppress(OSError):
+            if read_status(process.folder / f"task/{tid}").get(key, "0") != "0":
+                return True
+    return False
+
+
+def is_confined(process: Process) -> bool:
+    return any_thread_has(process, "Seccomp")

@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from tracer.allocators import functions as known
+from tracer.allocators.functions import Signature
 from tracer.binary.symbolizer import Names
 from tracer.binary.symbols import Symbol
 from tracer.errors import MemtraceError
-from tracer.heap import functions as known
-from tracer.heap.functions import Signature
 from tracer.target.loader import LoadedObject
 
 GLIBC = "glibc"

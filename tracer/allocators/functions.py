@@ -25,6 +25,10 @@ class Signature:
         return [at for at in (self.block, self.size, self.count, self.result) if at is not None]
 
     @property
+    def is_heap(self) -> bool:
+        return bool(self.shape == const.SHAPE_HEAP)
+
+    @property
     def returns(self) -> bool:
         """Whether its result matters."""
         return self.size is not None

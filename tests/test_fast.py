@@ -1,0 +1,207 @@
+"""Sampling, through the gate and in the kernel."""
+
+import os
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from harness import (
+    Running,
+    Target,
+    Tracer,
+    build,
+    held_by,
+    library,
+    memtrace,
+    output_of,
+    report_of,
+    stacks_with,
+    trace_heap,
+    wait_until,
+)
+from stress import attach_and_kill, gates
+
+from tracer.capture.sampling import chance, sample_distances
+from tracer.target.loader import loaded_objects
+from tracer.target.process import Process, read_status
+
+HOLDERS = ("small_and_large_in_turn", "by_new", "by_realloc", "loses", "plugin_work")
+EXACT = 102_400_000
+PRELOADS = ["", "libjemalloc.so.2", "libtcmalloc_minimal.so.4", "libmimalloc.so.2"]
+
+
+def plugin():
+    return library("plugin.c", "libplugin.so")
+
+
+def assert_estimates(report):
+    """At 32 KiB the standard error is 1.8%, so a miss of 10% is no accident."""
+    assert {name: held_by(report, name)[0] for name in HOLDERS} == pytest.approx(
+        dict.fromkeys(HOLDERS, EXACT), rel=0.1
+    )
+    assert held_by(report, "by_new")[1] == pytest.approx(100_000, rel=0.1)
+    assert held_by(report, "churns") == (0, 0)
+    (stack,) = stacks_with(report, "by_new")
+    assert (stack["error_bytes"] / EXACT, stack["complete"]) == (
+        pytest.approx(0.018, rel=0.1),
+        True,
+    )
+    assert held_by(report, "by_new", "lost_") == (0, 0)
+    # jemalloc's own records point at the first block of each slab of four.
+    least = 0.6 if report["activity"][0]["scan"]["is_lower_bound"] else 0.9
+    assert held_by(report, "loses", "lost_")[0] > least * EXACT
+
+
+@pytest.mark.parametrize("preload", PRELOADS)
+def test_estimates_through_the_gate(preload):
+    environment = os.environ | {"LD_PRELOAD": preload}
+    assert_estimates(
+        trace_heap(
+            build("sampled.cpp", "-Wl,-z,now"),
+            plugin(),
+            options=("--fast", "--sample", "32k"),
+            env=environment,
+        )
+    )
+
+
+def test_estimates_for_a_launched_command_with_lazy_binding():
+    program = build("sampled.cpp", "-no-pie", "-Wl,-z,lazy")
+    assert_estimates(
+        report_of("leaks", "--fast", "--sample", "32k", "--", "env", program, plugin())
+    )
+
+
+def test_estimates_in_the_kernel():
+    options = ("--sample", "32k", "--max-overhead", "off")
+    assert_estimates(trace_heap(build("sampled.cpp"), plugin(), options=options))
+
+
+@pytest.mark.parametrize("options", [(), ("--no-scan",)], ids=str)
+def test_a_free_that_goes_around_the_gate_is_no_leak(options):
+    report = trace_heap(build("sampled.cpp"), plugin(), "bypass", options=("--fast", *options))
+    assert (held_by(report, "churns"), held_by(report, "by_new")[0] > EXACT / 2) == ((0, 0), True)
+
+
+def test_under_another_allocator_such_a_free_rules_out_lost():
+    environment = os.environ | {"LD_PRELOAD": PRELOADS[1]}
+    report = trace_heap(
+        build("sampled.cpp"), plugin(), "bypass", options=("--fast",), env=environment
+    )
+    assert {stack["lost_bytes"] for stack in report["stacks"]} == {None}
+    assert "around the gate" in report["activity"][0]["not_scanned"]
+
+
+def table_contents(pid):
+    process = Process(pid)
+    return {
+        (each.mapping.name, name): process.read_word(each.bias + address)
+        for each in loaded_objects(process)
+        for address, name in each.elf.imports.items()
+        if name in ("malloc", "free") and each.mapping.name != "libc.so.6"
+    }
+
+
+def descriptors_of(pid):
+    return sorted(Path(f"/proc/{pid}/fd").iterdir())
+
+
+def test_the_slots_are_restored_and_a_second_tracer_is_refused():
+    with Target(build("family.c", "-Wl,-z,now")) as target:
+        before, descriptors = table_contents(target.pid), descriptors_of(target.pid)
+        with Tracer("leaks", "--fast", "-p", target.pid) as tracer:
+            assert table_contents(target.pid) != before
+            second = memtrace("leaks", "--fast", "-p", target.pid)
+            assert (second.returncode, "Another memtrace" in second.stderr) == (1, True)
+            tracer.stop()
+        assert (table_contents(target.pid), descriptors_of(target.pid)) == (
+            before,
+            descriptors,
+        )
+        target.proceed("done")
+
+
+def test_refusals_touch_nothing():
+    with (
+        Target(build("family.c", "-static")) as static,
+        Target(build("lifecycle.c"), "seccomp") as confined,
+        Target(build("family.c")) as debugged,
+        Running(["strace", "-qq", "-o", "/dev/null", "-p", debugged.pid]),
+    ):
+        wait_until(lambda: read_status(Path(f"/proc/{debugged.pid}"))["TracerPid"] != "0")
+        for target, cause in (
+            (static, "statically"),
+            (confined, "seccomp"),
+            (debugged, "debugger"),
+        ):
+            result = memtrace("leaks", "--fast", "-p", target.pid)
+            assert (result.returncode, cause in result.stderr, "--sample" in result.stderr) == (
+                1,
+                True,
+                True,
+            )
+            assert gates(target.pid) == 0
+            assert (
+                memtrace("leaks", "--sample", "256k", "-d", 0.1, "-p", target.pid).returncode == 0
+            )
+
+
+@pytest.mark.parametrize("preload", PRELOADS[:2])
+def test_a_target_outlives_tracers_that_are_killed(preload):
+    with Target(build("busy.cpp"), plugin(), env=os.environ | {"LD_PRELOAD": preload}) as target:
+        attach_and_kill(target.pid, 12, 14, lambda: target.proceed("alive"))
+        assert target.finish() == 0
+
+
+# Kills memtrace after a given number of ptrace requests, which is inside the pause.
+DIE_IN_THE_PAUSE = """
+import os, sys
+from tracer.cli.main import main
+from tracer.target.ptrace import Tracee
+request, left = Tracee.request, iter(range(int(sys.argv.pop(1))))
+def counted(*arguments):
+    request(*arguments)
+    if next(left, None) is None:
+        os.kill(os.getpid(), 9)
+Tracee.request = counted
+main()
+"""
+SLEEPER = (
+    "import ctypes, time; print('ready', flush=True); start = time.time(); result = "
+    "ctypes.CDLL(None).usleep(1500000); print(result, 1.5 <= time.time() - start < 1.8)"
+)
+
+
+@pytest.mark.parametrize("requests", [0, 2, 4, 5, 6, 9, 14, 19, 24, 29, 999])
+def test_a_death_at_each_step_of_the_injection(requests):
+    with (
+        Target(build("busy.cpp"), plugin()) as busy,
+        Target(sys.executable, "-uc", SLEEPER) as sleeper,
+    ):
+        for target in (sleeper, busy):
+            command = (
+                sys.executable,
+                "-c",
+                DIE_IN_THE_PAUSE,
+                requests,
+                "leaks",
+                "--fast",
+                "--no-scan",
+                "-d",
+                0.01,
+                "-p",
+                target.pid,
+            )
+            assert output_of(*command).returncode == (0 if requests == 999 else -signal.SIGKILL)
+        busy.proceed("alive")
+        assert (sleeper.line(), busy.finish()) == ("0 True", 0)
+
+
+def test_the_estimate_has_no_bias():
+    generator, distances = np.random.default_rng(15), sample_distances(4096)
+    for size in (16, 1000, 4096, 20_000):
+        # After a sample, the next is as many blocks on as it takes to cover a new distance.
+        gaps = np.ceil(generator.choice(distances, 200_000) / size)
+        assert len(gaps) / chance(np.array(size), 4096) == pytest.approx(gaps.sum(), rel=0.01)

@@ -1,0 +1,1 @@
+"""The allocators that memtrace knows, and which of them a process uses."""
