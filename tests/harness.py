@@ -59,6 +59,10 @@ def build_go(go="go", flags=(), package=".", cgo=False):
     return output
 
 
+def example(source, *flags):
+    return build(str(ROOT / "examples" / source), *flags)
+
+
 def library(source, name, *flags):
     return build(source, "-shared", "-fPIC", *flags, name=name)
 
@@ -156,6 +160,11 @@ class Tracer(Running):
 
     def so_far(self):
         return os.pread(self._output.fileno(), 2**31 - 4096, 0).decode()
+
+    def wait_for_finding(self):
+        """With --json, findings are announced on standard error."""
+        while "still tracing" not in (line := self.process.stderr.readline()):
+            assert line
 
     def wait(self, status=0):
         self.errors += self.process.stderr.read()

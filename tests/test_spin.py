@@ -24,19 +24,13 @@ from harness import (
 from tracer.spins.loops import shortest_period
 
 
-def wait_for_finding(tracer):
-    """With --json, findings are announced on standard error."""
-    while "still tracing" not in (line := tracer.process.stderr.readline()):
-        assert line
-
-
 def spin_of(how):
     with (
         Target(build("spins.c"), how) as parent,
         Tracer("spin", "--json", "-p", parent.pid) as tracer,
     ):
         child = int(float(parent.proceed()))
-        wait_for_finding(tracer)
+        tracer.wait_for_finding()
         report = tracer.report()
     assert_nothing_dropped(report)
     (spin,) = report["spins"]
@@ -129,7 +123,7 @@ def test_a_ruby_child_that_loops_before_exec():
     """
     with Target("ruby", "-e", code) as parent, Tracer("spin", "--json", "-p", parent.pid) as tracer:
         child = int(parent.proceed())
-        wait_for_finding(tracer)
+        tracer.wait_for_finding()
         (spin,) = tracer.report()["spins"]
     assert (spin["pid"], spin["kind"], spin["sigterm"]) == (child, "syscall", "blocked")
     assert spin["cycle"][0].startswith("rt_sigprocmask(SIG_BLOCK, ")

@@ -18,9 +18,13 @@ BENCHMARKS = (
     "reports",
 )
 
+# These take many minutes, and run only by name.
+ENDURANCE = ("soak", "kills")
+
 chosen = sys.argv[1:] or BENCHMARKS
-if unknown := set(chosen) - set(BENCHMARKS):
-    sys.exit(f"No benchmark is named {', '.join(unknown)}. Choose from: {', '.join(BENCHMARKS)}.")
+if unknown := set(chosen) - {*BENCHMARKS, *ENDURANCE}:
+    names = ", ".join((*BENCHMARKS, *ENDURANCE))
+    sys.exit(f"No benchmark is named {', '.join(unknown)}. Choose from: {names}.")
 print(f"Linux {platform.release()}, Python {platform.python_version()}")
 for name in chosen:
     module = importlib.import_module(f"benchmarks.{name}")
