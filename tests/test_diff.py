@@ -7,8 +7,8 @@ import pytest
 from harness import PROGRAMS, build, memtrace, report_of, save_capture
 
 from tracer.capture.diff import compare
+from tracer.capture.function_names import plain_name
 from tracer.capture.heap import HeapCapture, Holder
-from tracer.capture.identity import plain_name
 from tracer.capture.run import Host, Run
 from tracer.capture.stacks import Frame, Stack
 

@@ -9,6 +9,7 @@ import shutil
 import pytest
 from harness import MEMTRACE, Running, Target, Tracer, build, library, memtrace, wait_until
 
+from tracer.capture.callers import is_wrapper
 from tracer.capture.stacks import Frame, Stack
 from tracer.render.stack_text import stack_lines
 
@@ -81,3 +82,17 @@ def test_a_terminal_gets_a_status_line():
     assert b"Tracing the heap of pairs" in shown
     os.close(screen)
     os.close(terminal)
+
+
+@pytest.mark.parametrize(
+    ("function", "expected"),
+    [
+        ("void std::vector<int, std::allocator<int>>::_M_realloc_insert<int>(int&&)", True),
+        ("<alloc::string::String as core::clone::Clone>::clone", True),
+        ("g_malloc0", True),
+        ("ClassAd::Insert(std::basic_string<char, std::char_traits<char>> const&)", False),
+        ("std::string describe<int>(int)", False),
+    ],
+)
+def test_what_counts_as_a_wrapper(function, expected):
+    assert is_wrapper(Frame(function, "daemon", 0)) == expected

@@ -3,6 +3,7 @@
 import functools
 import re
 
+from tracer.capture.function_names import plain_name
 from tracer.capture.stacks import Frame, Stack
 
 _SUPPORT_LIBRARIES = re.compile(
@@ -12,7 +13,7 @@ _SUPPORT_LIBRARIES = re.compile(
 _WRAPPERS = re.compile(
     r"""
       operator\ new.* | _*(GI_+)?(strn?dup|wcsdup|v?asprintf(_chk|_internal)?)
-    | (\S+\ )?<?(std|__gnu_cxx|alloc|core|hashbrown)::.* | __(rust|rdl|rg)_\w*alloc\w* | __rustc::.*
+    | <?(std|__gnu_cxx|alloc|core|hashbrown)::.* | __(rust|rdl|rg)_\w*alloc\w* | __rustc::.*
     | g_(try_)?(malloc|realloc|slice_alloc|memdup|strn?dup)\w*
     | (x|z|s|e|ztry|\w+_x?)(malloc|calloc|realloc|zalloc|strn?dup|memdup)(_usable|_internal|2)*
     | _?Py(Mem|Object)_(Raw)?(Malloc|Calloc|Realloc) | sqlite3(Db|Mem)?(Malloc|Realloc)\w*
@@ -36,6 +37,7 @@ def is_wrapper(frame: Frame) -> bool:
 def _is_wrapper(function: str, module: str, file: str) -> bool:
     return bool(
         _SUPPORT_LIBRARIES.fullmatch(module)
-        or _WRAPPERS.fullmatch(function)
+        # In Rust, the type of a trait's method stands in angle brackets.
+        or _WRAPPERS.fullmatch(function if function.startswith("<") else plain_name(function))
         or _STANDARD_SOURCES.search(file)
     )

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from itertools import chain
 
 from tracer.capture.callers import caller_index
+from tracer.capture.function_names import plain_name
 from tracer.capture.heap import HeapCapture, Holder
-from tracer.capture.identity import frame_keys, plain_name
+from tracer.capture.identity import frame_keys
 from tracer.capture.rss import Part, RssCapture
 from tracer.capture.run import Run
 from tracer.capture.stacks import Frame

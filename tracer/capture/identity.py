@@ -5,20 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from tracer.capture.callers import is_wrapper
+from tracer.capture.function_names import plain_name
 from tracer.capture.stacks import Frame
 
-_BRACKETS = re.compile(r"(?<!operator)(?<!operator<)<[^<>]*>|(?<!\.)\([^()]*\)|\[abi:\w+]")
-_QUALIFIERS = re.compile(r"( const| volatile| &&?)+$")
 _LIBRARY_VERSION = re.compile(r"(-[\d.]+)?\.so[\d.]*$")
-
-
-def plain_name(function: str) -> str:
-    """Without its return type, template arguments and parameters, which an inlined one may lack."""
-    name, replaced = function.replace("(anonymous namespace)::", ""), 1
-    while replaced:
-        name, replaced = _BRACKETS.subn("", name)
-    name = _QUALIFIERS.sub("", name)
-    return name if "operator" in name else name.rpartition(" ")[2]
 
 
 def frame_keys(old: Iterable[Frame], new: Iterable[Frame]) -> dict[int, str]:

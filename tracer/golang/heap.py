@@ -34,7 +34,10 @@ class GoHeap:
         self.problem: str | None = "the program ended before its runtime had started"
 
     def __str__(self) -> str:
-        return f"Go's heap profile, sampled every {format_size(self._rate)}"
+        return (
+            "Go's heap profile (as of its last collection, sampled every "
+            f"{format_size(self._rate)})"
+        )
 
     @property
     def bytes(self) -> int:

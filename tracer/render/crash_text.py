@@ -167,8 +167,7 @@ def _last_calls(crash: Crash) -> list[str]:
         lines.append(f"    ... {counted(start, 'earlier call')}, which --json shows")
     for index, call in enumerate(crash.calls[start:], start):
         if index == parting:
-            healthy = counted(crash.healthy_children, "healthy child", "healthy children")
-            lines.append(f"    ---- here it parts from the {healthy} ----")
+            lines.append("    ---- here it parts from what healthy children do ----")
         lines += wrapped(call, "    ")
     return lines
 

@@ -1,11 +1,15 @@
 """The report of `diff`, as text."""
 
+import math
+
 from tracer.capture.diff import Change, Diff
 from tracer.capture.run import Run
 from tracer.render.stack_text import describe_frame, frame_name, stack_lines
 from tracer.render.text import describe_drops, document, facts, paragraph, subject_of, table
 from tracer.render.view import View
 from tracer.units import counted, format_change, format_duration, format_size
+
+_LARGEST_SHARE_SHOWN = 10
 
 
 def diff_report(diff: Diff, view: View) -> str:
@@ -41,14 +45,14 @@ def diff_verdict(diff: Diff, callers: list[tuple[Change, float]]) -> str:
             ", in different places." if callers else ": nothing changed."
         )
     direction = "more" if diff.total > 0 else "less"
-    share = f" ({diff.share:+.1%})" if diff.old_bytes else ""
+    share = f" ({diff.share:+.1%})" if diff.share < _LARGEST_SHARE_SHOWN else ""
     if diff.per:
         text = f"Each unit of work costs {_bytes(abs(diff.total))} {direction}{share}"
     else:
         text = f"The new capture holds {format_size(abs(diff.total))} {direction}{share}"
     if leader := _leader(diff, callers):
         change, size = leader
-        part = "" if size == diff.total else f"{_amount(diff, size)} of it "
+        part = "" if math.isclose(size, diff.total) else f"{_amount(diff, size)} of it "
         return f"{text}, {part}in {describe_frame(change.caller)}."
     if diff.footprints:
         return (

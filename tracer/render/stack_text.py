@@ -20,6 +20,7 @@ CUT_REASONS = {
 }
 _LONGEST_CYCLE = 8
 _MAX_PLACE_WIDTH = 44
+_GO_IMPORT_PATH = re.compile(r"^([\w.~-]+/)+")
 _INNERMOST_BRACKETS = (re.compile(r"(?<=\w)<[^<>]*>"), re.compile(r"(?<=[\w\1])\([^()]+\)"))
 
 
@@ -102,7 +103,9 @@ def _name_with_offset(frame: Frame, width: int) -> str:
 
 
 def _shorten(name: str, width: int) -> str:
-    """Gives up template arguments first, then parameters, and only then the name's end."""
+    """Gives up an import path, then template arguments, then parameters, and only then the end."""
+    if len(name) > width:
+        name = _GO_IMPORT_PATH.sub("", name)
     for brackets, placeholder in zip(_INNERMOST_BRACKETS, "\1\2", strict=True):
         if len(name) + 4 * name.count("\1") > width:
             replaced = 1
