@@ -70,7 +70,8 @@ static __always_inline void account(struct heap *heap, struct block *block, s64 
     }
 }
 
-static __always_inline bool remove_block(struct heap *heap, struct block_key *key, struct block *removed)
+static __always_inline bool remove_block(struct heap *heap, struct block_key *key,
+                                         struct block *removed)
 {
     struct block *block = blocks.lookup(key);
     void *second = NULL;
@@ -97,7 +98,8 @@ static __always_inline void add_block(struct heap *heap, struct block_key *key, 
     int error = second ? -EEXIST : blocks.insert(key, block);
     if (error == -EEXIST) {
         remove_block(heap, key, &stale);
-        error = second ? bpf_map_update_elem(second, key, block, BPF_NOEXIST) : blocks.insert(key, block);
+        error = second ? bpf_map_update_elem(second, key, block, BPF_NOEXIST)
+                       : blocks.insert(key, block);
     }
     if (error)
         COUNT_DROP(dropped_allocations);

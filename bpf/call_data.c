@@ -85,7 +85,8 @@ static __always_inline void save_unix_name(struct call *call, u8 slot, u64 sock)
 {
 #if HAS(OFFSET_unix_sock__addr)
     u64 peer = read_u64(sock + OFFSET_unix_sock__peer);
-    u64 address = read_u64(sock + OFFSET_unix_sock__addr) ?: read_u64(peer + OFFSET_unix_sock__addr);
+    u64 address =
+        read_u64(sock + OFFSET_unix_sock__addr) ?: read_u64(peer + OFFSET_unix_sock__addr);
     struct item *item = open_item(call, slot, ITEM_SOCKET_NAME);
     /* The name is a struct sockaddr_un, which starts with two bytes of family. */
     u64 length = read_u32(address + OFFSET_unix_address__len) - 2;
@@ -108,7 +109,8 @@ static __always_inline void describe_socket(struct descriptor *found, u64 sock)
     *(u32 *)found->remote = read_u32(sock + OFFSET_sock_common__skc_daddr);
 #if HAS(OFFSET_sock_common__skc_v6_daddr)
     if (found->family == AF_INET6) {
-        bpf_probe_read_kernel(found->local, 16, (void *)sock + OFFSET_sock_common__skc_v6_rcv_saddr);
+        bpf_probe_read_kernel(found->local, 16,
+                              (void *)sock + OFFSET_sock_common__skc_v6_rcv_saddr);
         bpf_probe_read_kernel(found->remote, 16, (void *)sock + OFFSET_sock_common__skc_v6_daddr);
     }
 #endif
@@ -139,6 +141,7 @@ static __always_inline void save_descriptor(struct call *call, u8 slot, u32 numb
 
         read_path(read_u64(file + OFFSET_file__f_path + OFFSET_path__dentry),
                   read_u64(file + OFFSET_file__f_path + OFFSET_path__mnt), path);
-        close_item(call, item, offsetof(struct path_names, names) + MIN(path->length, MAX_DESCRIPTOR_PATH));
+        close_item(call, item,
+                   offsetof(struct path_names, names) + MIN(path->length, MAX_DESCRIPTOR_PATH));
     }
 }

@@ -1,6 +1,6 @@
 /* Follows the descendants of the targets, and picks up a target that is started again. */
 
-BPF_HASH(families, u32, struct family, 4096);
+BPF_F_TABLE("hash", u32, struct family, families, CAPACITY(65536, 16384), ON_DEMAND);
 BPF_HASH(awaited_names, struct task_name, u8, 256);
 
 /* For sched_process_fork. Returns the global pid of a new process, and 0 for a thread. */
@@ -34,6 +34,8 @@ static __always_inline u32 follow_fork(struct process *parent, u64 task)
             ADD(family->children, 1);
             child.lineage.ordinal = family->children;
         }
+    } else {
+        COUNT_DROP(dropped_events);
     }
     if (!processes.update(&pid, &child))
         return pid;

@@ -77,14 +77,16 @@ static __always_inline u32 flags_at(u64 address)
 }
 
 /* Returns false if it only repeats the fault before, whose stack is known. */
-static __always_inline bool describe_fault(struct fault *fault, u32 number, u64 info, struct sender *sender)
+static __always_inline bool describe_fault(struct fault *fault, u32 number, u64 info,
+                                           struct sender *sender)
 {
     struct pt_regs *registers = task_registers(typed_current_task());
     u64 task = bpf_get_current_task(), address = read_u64(info + SIGINFO_ADDRESS);
     u64 pc = read_u64((u64)registers + PC_OFFSET), sp = read_u64((u64)registers + SP_OFFSET);
 
     fault->time = bpf_ktime_get_ns();
-    if (fault->signal == number && fault->address == address && fault->pc == pc && fault->sp == sp) {
+    if (fault->signal == number && fault->address == address && fault->pc == pc &&
+        fault->sp == sp) {
         fault->repeats++;
         return false;
     }
@@ -119,7 +121,8 @@ static __always_inline void read_abort_message(struct crash_event *crash, struct
 
     if (!walk->stack.depth || !distance || !*distance)
         return;
-    bpf_probe_read_user(&record, 8, (void *)(crash->fatal.pc - (frame & FRAME_OFFSET_MASK) + *distance));
+    bpf_probe_read_user(&record, 8,
+                        (void *)(crash->fatal.pc - (frame & FRAME_OFFSET_MASK) + *distance));
     /* The text follows its size, an int. */
     if (record)
         bpf_probe_read_user_str(crash->message, MAX_MESSAGE, (void *)record + 4);

@@ -132,7 +132,8 @@ static __always_inline void send_range(struct pending_call *call, u64 image, u64
 }
 
 /* Returns the size of the new block or anonymous range, or ADDRESS_MAX if there is none. */
-static __always_inline u64 settle(struct heap *heap, struct pending_call *call, struct block_key *key)
+static __always_inline u64 settle(struct heap *heap, struct pending_call *call,
+                                  struct block_key *key)
 {
     if (call->site.shape != SHAPE_HEAP) {
         if (call->site.shape == SHAPE_UNMAP ? (int)key->address : key->address == MAP_FAILED)
@@ -204,7 +205,8 @@ static __always_inline void call_ended(void *context, u64 caller_sp, u64 pc, u64
         return;
     }
 
-    if (settings->sample_rate && !settings->has_gate && call->site.shape == SHAPE_HEAP && is_passed_over(call, size))
+    if (settings->sample_rate && !settings->has_gate && call->site.shape == SHAPE_HEAP &&
+        is_passed_over(call, size))
         return;
 
     u64 now = bpf_ktime_get_ns();
@@ -228,7 +230,8 @@ static __always_inline void call_ended(void *context, u64 caller_sp, u64 pc, u64
 
 int on_return(struct pt_regs *registers)
 {
-    call_ended(registers, STACK_POINTER(registers), INSTRUCTION_POINTER(registers), RETURN_VALUE(registers), 0);
+    call_ended(registers, STACK_POINTER(registers), INSTRUCTION_POINTER(registers),
+               RETURN_VALUE(registers), 0);
     return 0;
 }
 

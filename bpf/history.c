@@ -5,7 +5,8 @@ struct history_key {
     u32 slot;
 };
 
-BPF_F_TABLE("hash", struct history_key, struct call, history, CAPACITY(1 << 19, 1 << 15), ON_DEMAND);
+BPF_F_TABLE("hash", struct history_key, struct call, history, CAPACITY(1 << 19, 1 << 15),
+            ON_DEMAND);
 /* Keys are the steps of healthy children, and their phases, with how many children passed one. */
 BPF_HASH(healthy, u64, u64, 32768);
 
@@ -34,7 +35,8 @@ static __always_inline void count_healthy_child(u64 phase)
         ADD(*children, 1);
 }
 
-static __always_inline void call_returned(void *context, struct process *process, struct thread *thread)
+static __always_inline void call_returned(void *context, struct process *process,
+                                          struct thread *thread)
 {
     struct call *call = &thread->current.call;
     struct history_key key = {bpf_get_current_pid_tgid(), call->sequence % HISTORY};

@@ -10,6 +10,8 @@
 #define ADD(counter, amount) __sync_fetch_and_add(&(counter), (amount))
 /* Stops the compiler from dropping a bound that it can prove and the verifier cannot. */
 #define OPAQUE(value) asm volatile("" : "+r"(value))
+/* The compiler may test one copy of a value and use another, which an older verifier refuses. */
+#define CLAMP(value, limit) asm volatile("if %0 <= %1 goto +1; %0 = %1" : "+r"(value) : "i"(limit))
 
 /* Before 6.1, a tracing program that allocates map elements as it runs makes the kernel warn. */
 #if HAS(SIZE_bpf_mem_alloc)

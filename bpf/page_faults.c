@@ -1,4 +1,4 @@
-/* `rss --stacks`: notes which stack touched each page first. Python asks later which are still there. */
+/* `rss --stacks`: notes which stack touched each page first. Python asks later which remain. */
 
 #define FAULT_ON_WRITE 2
 #define USER_ADDRESS_END (1ULL << 56)
@@ -17,7 +17,7 @@ int on_page_fault_user(struct bpf_raw_tracepoint_args *context)
     return 0;
 }
 
-/* As when read() fills a new buffer. With faults disabled, as for a BPF helper, no page comes in. */
+/* As when read() fills a new buffer. With faults disabled, as in a BPF helper, none comes in. */
 int on_page_fault_kernel(struct bpf_raw_tracepoint_args *context)
 {
     /* The read of this count disables faults once itself. */

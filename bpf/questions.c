@@ -25,7 +25,7 @@ int ask_self(struct bpf_raw_tracepoint_args *context)
     return 1;
 }
 
-/* Describes the task whose /proc folder is open as descriptor args[0], and its mapping at args[1]. */
+/* Describes the task whose /proc folder is open as args[0], and its mapping at args[1]. */
 int ask_task(struct bpf_raw_tracepoint_args *context)
 {
     struct answer *answer = get_answer();
@@ -46,7 +46,8 @@ int ask_task(struct bpf_raw_tracepoint_args *context)
     answer->global_pid = read_u32(task + OFFSET_task_struct__tgid);
     answer->global_tid = read_u32(task + OFFSET_task_struct__pid);
     answer->image = image_of(mm);
-    bpf_probe_read_kernel(&registers, sizeof registers, (void *)(stack + settings->registers_offset));
+    bpf_probe_read_kernel(&registers, sizeof registers,
+                          (void *)(stack + settings->registers_offset));
     set_cursor(&answer->cursor, &registers, true);
     *(struct pt_regs *)answer->registers = registers;
     answer->thread_pointer = thread_pointer_of(task);

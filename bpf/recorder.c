@@ -21,7 +21,8 @@ BPF_F_TABLE("hash", u32, struct thread, threads, CAPACITY(65536, 4096), ON_DEMAN
 BPF_ARRAY(blank_thread, struct thread, 1);
 
 /* Each investigation says what becomes of a call that has returned. */
-static __always_inline void call_returned(void *context, struct process *process, struct thread *thread);
+static __always_inline void call_returned(void *context, struct process *process,
+                                          struct thread *thread);
 
 static __always_inline struct thread *known_thread(void)
 {
@@ -50,6 +51,15 @@ static __always_inline struct thread *current_thread(void)
     return thread;
 }
 
+/* The compiler would test both pointers at once with an `or`, which the verifier refuses. */
+static __always_inline bool is_stranger(struct process *process, struct thread *thread)
+{
+    if (process)
+        return false;
+    OPAQUE(thread);
+    return !thread;
+}
+
 static __always_inline bool has_failed(struct call *call)
 {
     return (u64)call->result >= -MAX_ERRNO;
@@ -67,8 +77,8 @@ static __always_inline u64 call_size(struct call *call)
 {
     u64 length = call->length;
 
-    OPAQUE(length);
-    return offsetof(struct call, data) + (length <= CALL_DATA ? length : 0);
+    CLAMP(length, CALL_DATA);
+    return offsetof(struct call, data) + length;
 }
 
 static __always_inline u64 size_to_fetch(struct call *call, struct fetch *fetch)

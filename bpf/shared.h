@@ -335,7 +335,7 @@ struct origin {
     u64 image;
     s64 bytes;
     u64 function;
-    /* What it held at the image's peak, if `peak` is still that. Otherwise it holds the same now. */
+    /* What it held at the image's peak, if `peak` is still that. Else it holds the same now. */
     s64 peak;
     s64 bytes_at_peak;
 };

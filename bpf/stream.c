@@ -72,7 +72,8 @@ static __always_inline void check_close(struct process *process, struct call *ca
         COUNT_DROP(dropped_events);
 }
 
-static __always_inline void call_returned(void *context, struct process *process, struct thread *thread)
+static __always_inline void call_returned(void *context, struct process *process,
+                                          struct thread *thread)
 {
     struct call *call = &thread->current.call;
     struct control *settings = get_control();
@@ -155,7 +156,7 @@ int on_exit(struct bpf_raw_tracepoint_args *context)
     struct thread *thread = known_thread();
     u32 tid = bpf_get_current_pid_tgid();
 
-    if (!process && !thread)
+    if (is_stranger(process, thread))
         return 0;
     if (thread && thread->current.call.state == CALL_RUNNING && is_wanted(&thread->current.call)) {
         count_call(&thread->current.call);

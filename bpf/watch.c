@@ -1,4 +1,4 @@
-/* `forkcrash` and `spin`: reports a crash when it happens, and samples the threads that Python picks. */
+/* `forkcrash` and `spin`: reports each crash, and samples the threads that Python picks. */
 
 #define SAMPLES_PER_HISTORY 12
 
@@ -126,7 +126,8 @@ int on_signal(struct bpf_raw_tracepoint_args *context)
     if (!is_crash_signal(number) || !current_process() || !recording())
         return 0;
 
-    u64 handler = read_u64(context->args[2] + OFFSET_k_sigaction__sa + OFFSET_sigaction__sa_handler);
+    u64 handler =
+        read_u64(context->args[2] + OFFSET_k_sigaction__sa + OFFSET_sigaction__sa_handler);
     struct signals *received = signals_of(bpf_get_current_pid_tgid() >> 32);
     bool is_fatal = handler == SIG_DFL;
 
@@ -181,7 +182,7 @@ int on_exit(struct bpf_raw_tracepoint_args *context)
     struct thread *thread = known_thread();
     u32 tid = bpf_get_current_pid_tgid();
 
-    if (!process && !thread)
+    if (is_stranger(process, thread))
         return 0;
 
     bool is_healthy = !(read_u32(context->args[0] + OFFSET_task_struct__exit_code) & 0x7f);

@@ -1,4 +1,4 @@
-/* What the programs know about x86-64: registers, signal frames, system calls and the address space's id. */
+/* What is particular to x86-64: registers, signal frames, system calls, an address space's id. */
 
 /* Offsets in the ucontext_t at the stack pointer of a signal's return trampoline. */
 #define SIGNAL_FRAME_DI 104
@@ -56,7 +56,8 @@ static __always_inline u64 read_call_arguments(u64 saved, u64 *arguments)
 /* Such a call has other numbers and other registers. */
 static __always_inline bool in_32_bit_call(u64 task)
 {
-    return read_u32(task + OFFSET_task_struct__thread_info + OFFSET_thread_info__status) & TS_COMPAT;
+    return read_u32(task + OFFSET_task_struct__thread_info + OFFSET_thread_info__status) &
+           TS_COMPAT;
 }
 
 static __always_inline u32 page_fault_error_code(u64 task)

@@ -14,7 +14,8 @@ from tracer.binary.debug_files import find_debug_file, mini_debug_file
 from tracer.binary.elf import ElfFile, MalformedElf
 from tracer.binary.unwind_table import load_table
 from tracer.capture.run import Host, Run
-from tracer.heap.investigation import HeapInvestigation, HeapOptions
+from tracer.heap.investigation import HeapInvestigation
+from tracer.heap.options import HeapOptions
 from tracer.kernel import programs
 from tracer.target.process import Process
 

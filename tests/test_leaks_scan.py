@@ -11,9 +11,11 @@ from harness import Target, Tracer, build, held_by, memtrace, report_of, stacks_
 from witnesses import valgrind_summary
 
 from tracer.capture.run import Host, Run
-from tracer.heap.investigation import HeapInvestigation, HeapOptions
+from tracer.heap.investigation import HeapInvestigation
+from tracer.heap.options import HeapOptions
 from tracer.scan.graph import Graph
 from tracer.scan.scanner import Scanner
+from tracer.target.memory import LiveMemory
 from tracer.target.process import Process, read_status
 
 LOST = {
@@ -86,7 +88,7 @@ def test_check_and_no_scan():
 
 @contextlib.contextmanager
 def traced_here(*command):
-    """Yields the investigation, and a function that scans again and returns the lost blocks."""
+    """Yields the target, the investigation, and a function that scans for lost blocks."""
     with (
         Target(*command) as target,
         contextlib.closing(HeapInvestigation(HeapOptions(older=0))) as tracing,
@@ -98,24 +100,36 @@ def traced_here(*command):
 
         def scan():
             heap.reachability = heap.blocks = None
-            tracing._scan(heap, Scanner.scan_gently)
+            tracing._accounts.scan(heap, Scanner.scan_gently)
             capture = tracing.capture(Run(0, 1, Host("", "", ""), ()))
             holders = (each for each in capture.holders if each.lost_count)
             return {each.stack.frames[0].function: each.lost_count for each in holders}
 
-        yield tracing, scan
+        yield target, tracing, scan
 
 
 @pytest.mark.parametrize(
     ("megabytes", "blocks", "scans"), [(2, 40, 100), (48, 40, 20), (48, 1, 20)]
 )
 def test_moving_pointers_are_never_lost(megabytes, blocks, scans):
-    with traced_here(build("shuffle.c"), megabytes, blocks) as (_, scan):
+    with traced_here(build("shuffle.c"), megabytes, blocks) as (_, _, scan):
         assert [scan() for _ in range(scans)] == [{"lose": 101}] * scans
 
 
+def test_a_stack_that_deepens_during_the_scan(monkeypatch):
+    """The pointer moves just after the stack pointers were noted, and then lies still."""
+
+    def move_first(*arguments):
+        target.proceed("taken")
+        return LiveMemory(*arguments)
+
+    with traced_here(build("delicate.c"), "deepens") as (target, _, scan):
+        monkeypatch.setattr("tracer.scan.scanner.LiveMemory", move_first)
+        assert scan() == {}
+
+
 def test_nothing_is_called_lost_after_a_dropped_event():
-    with traced_here(build("lost.c")) as (tracing, scan):
+    with traced_here(build("lost.c")) as (_, tracing, scan):
         assert scan()
         tracing._kernel.control.dropped_events = 1
         assert scan() == {}

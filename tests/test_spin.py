@@ -86,6 +86,17 @@ def test_a_fault_loop():
     assert functions(spin["frames"])[:2] == ["fault", "spin"]
 
 
+def test_a_thread_that_goes_on_to_another_loop():
+    with (
+        Target(build("spins.c"), "changes") as parent,
+        Tracer("spin", "--json", "-d", 7.5, "-p", parent.pid) as tracer,
+    ):
+        parent.proceed()
+        spins = json.loads(tracer.wait())["spins"]
+    found = [(spin["function"], spin["ended_at"] is None) for spin in spins]
+    assert found == [("warm_up", False), ("compute", True)]
+
+
 def test_a_child_that_spins_already_with_sigterm_pending():
     with Target(build("spins.c"), "masks") as parent:
         child = int(float(parent.proceed()))

@@ -26,7 +26,10 @@ static void allocate(unsigned seed)
         switch (rand_r(&seed) % 5) {
         case 0: slot = (char *)realloc(slot, size); break;
         case 1: free(slot); slot = (char *)calloc(size, 1); CHECK(!slot[size - 1]); break;
-        case 2: free(slot); CHECK(!posix_memalign((void **)&slot, 256, size) && size_t(slot) % 256 == 0); break;
+        case 2:
+            free(slot);
+            CHECK(!posix_memalign((void **)&slot, 256, size) && size_t(slot) % 256 == 0);
+            break;
         default: free(slot); slot = (char *)malloc(size);
         }
         CHECK(malloc_usable_size(slot) >= size);

@@ -132,7 +132,8 @@ NOINLINE static void misbehave(int child)
     if (IS("read-only"))
         *(volatile char *)keep("text") = 0;
     if (IS("bus"))
-        sink = *(volatile int *)mmap(NULL, 4096, PROT_READ, MAP_SHARED, memfd_create("empty", 0), 0);
+        sink =
+            *(volatile int *)mmap(NULL, 4096, PROT_READ, MAP_SHARED, memfd_create("empty", 0), 0);
     if (IS("divide"))
         sink = child / zero;
     if (IS("illegal"))

@@ -43,7 +43,8 @@ int main(int argc, char **argv)
 
     how = argv[1];
     if (IS("seccomp"))
-        CHECK(!prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &(struct sock_fprog){4, deny_unknown_calls}));
+        CHECK(!prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER,
+                     &(struct sock_fprog){4, deny_unknown_calls}));
     for (int i = 0; IS("many-threads") && i < 1000; i++)
         CHECK(!pthread_create(&thread, NULL, sleep_for_ever, NULL));
     if (!IS("main-has-exited"))

@@ -81,7 +81,8 @@ NOINLINE static void work(int has_epoll)
     *older_block = kept_by_older_block(600);
     *mapped = kept_by_mapping(700);
     if (has_epoll)
-        epoll_ctl(epoll_create1(0), EPOLL_CTL_ADD, 0, &(struct epoll_event){0, {kept_by_epoll(800)}});
+        epoll_ctl(epoll_create1(0), EPOLL_CTL_ADD, 0,
+                  &(struct epoll_event){0, {kept_by_epoll(800)}});
     pthread_barrier_init(&ready, NULL, 2);
     pthread_create(&thread, NULL, keep_and_sleep, &ready);
     pthread_barrier_wait(&ready);

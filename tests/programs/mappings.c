@@ -31,7 +31,8 @@ int main(void)
     mremap(moved(NULL, 10, MAP_POPULATE), 10 * PAGE, 500 * PAGE, MREMAP_MAYMOVE);
     block = covered(NULL, 50, MAP_POPULATE);
     covering(block + 5 * PAGE, 11, MAP_FIXED);
-    mmap(block + 40 * PAGE, 3 * PAGE, PROT_READ, MAP_PRIVATE | MAP_FIXED, open("/etc/passwd", O_RDONLY), 0);
+    mmap(block + 40 * PAGE, 3 * PAGE, PROT_READ, MAP_PRIVATE | MAP_FIXED,
+         open("/etc/passwd", O_RDONLY), 0);
     *reserved(NULL, 1 << 20, MAP_NORESERVE) = 1;
     munmap(released(NULL, 20, 0), 20 * PAGE);
     CHECK(failed(NULL, 1L << 40, 0) == MAP_FAILED);

@@ -1,4 +1,4 @@
-/* A name service module that holds an LDAP connection, and whose fork handler crashes in libldap. */
+/* A name service module with an LDAP connection, whose fork handler crashes in libldap. */
 #include <ldap.h>
 #include <nss.h>
 #include <pthread.h>

@@ -32,7 +32,8 @@ int main(void)
 {
     /* push %rax; call *%rdi; pop %rax; ret */
     static const char code[] = "\x50\xff\xd7\x58\xc3";
-    void *page = mmap(NULL, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANON, -1, 0);
+    void *page =
+        mmap(NULL, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANON, -1, 0);
 
     memcpy(page, code, sizeof code);
     pause_at("ready");

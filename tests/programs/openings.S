@@ -1,4 +1,5 @@
-/* Function openings, each a trap for the choice of a probe's site. A label `_site` marks the answer. */
+/* Function openings, each a trap for the choice of a probe's site.
+ * A label `_site` marks the answer. */
 #define FUNCTION(name, ...) \
     .globl name; .type name, @function; name: __VA_ARGS__; .size name, . - name
 #define SITE(name) .globl name##_site; name##_site:

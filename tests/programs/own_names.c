@@ -2,7 +2,8 @@
 #include "harness.h"
 
 #if defined JEMALLOC
-void *je_malloc(size_t), *je_mallocx(size_t, int), je_free(void *), je_sdallocx(void *, size_t, int);
+void *je_malloc(size_t), *je_mallocx(size_t, int), je_free(void *),
+    je_sdallocx(void *, size_t, int);
 
 NOINLINE static void work(void)
 {

@@ -46,7 +46,8 @@ int main(int argc, char **argv)
     size_t size = atol(argv[1]) << 20;
     pthread_t thread;
 
-    memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
+    memory =
+        mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_POPULATE, -1, 0);
     stride = size / 8 / SLOTS;
     pause_at("ready");
     for (int i = 0; i < atoi(argv[2]); i++)

@@ -75,6 +75,12 @@ NOINLINE static void compute(void)
     }
 }
 
+NOINLINE static void warm_up(void)
+{
+    for (double end = seconds() + 2; seconds() < end;)
+        step_up();
+}
+
 static void ignore_fault(int number) {}
 
 NOINLINE static void fault(void)
@@ -98,6 +104,8 @@ NOINLINE static void spin(void)
         poll(NULL, 0, 0);
     if (IS("compute") && signal(SIGTERM, SIG_IGN) != SIG_ERR)
         compute();
+    if (IS("changes"))
+        warm_up(), compute();
     if (IS("fault") && signal(SIGSEGV, ignore_fault) != SIG_ERR)
         fault();
     NO_TAIL_CALL;

@@ -1,9 +1,10 @@
-/* Four stacks: one grows, one allocates once, one is a cache that fills, one a burst that drains. */
+/* Four stacks: one grows, one allocates once, one fills a cache, one is a burst that drains. */
 #include "harness.h"
 
 void *history[100000], *settings, *cache[100], *queue[1000];
 
-#define MAKES(name) NOINLINE static void *name(size_t size) { return memset(keep(malloc(size)), 1, size); }
+#define MAKES(name)                                                                                \
+    NOINLINE static void *name(size_t size) { return memset(keep(malloc(size)), 1, size); }
 
 MAKES(grows) MAKES(initialises) MAKES(caches) MAKES(bursts)
 

@@ -1,5 +1,6 @@
 /* Registers a fork handler in the way that does not remove it when the library is unloaded. */
-int __register_atfork(void (*prepare)(void), void (*parent)(void), void (*child)(void), void *owner);
+int __register_atfork(void (*prepare)(void), void (*parent)(void), void (*child)(void),
+                      void *owner);
 
 static void in_child(void) {}
 

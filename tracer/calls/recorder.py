@@ -10,6 +10,7 @@ from typing import Any
 
 from tracer.abi import struct
 from tracer.calls.plans import build_plans, choose_calls
+from tracer.capture.children import Birth
 from tracer.capture.run import Run
 from tracer.kernel.maps import Records
 from tracer.kernel.tracing import Kernel
@@ -96,6 +97,14 @@ class Recording(Investigation):
             self.kernel.maps["families"].get(ctypes.c_uint32(root), struct.family)
             or struct.family()
         )
+
+    def birth_of(self, lineage: Any, now: int) -> Birth:
+        """Takes a struct lineage."""
+        place = (lineage.root, lineage.generation, lineage.ordinal, bool(lineage.has_execed))
+        if not lineage.fork_time:
+            return Birth(*place)
+        (stack,) = self.stacks.named([self.stacks.raw(lineage.fork_stack)])
+        return Birth(*place, stack, lineage.parent_threads, (now - lineage.fork_time) / 1e9)
 
     def finished_run(self, run: Run) -> Run:
         notes = (*run.notes, *self.stacks.modules.notes())

@@ -141,7 +141,8 @@ def leaks(
     from tracer.allocators.search import AllocatorChoice
     from tracer.capture.suppressions import read_rules
     from tracer.cli.running import run_trace
-    from tracer.heap.investigation import HeapInvestigation, HeapOptions
+    from tracer.heap.investigation import HeapInvestigation
+    from tracer.heap.options import HeapOptions
     from tracer.kernel.requirements import require_tracing
     from tracer.render.view import View
 

@@ -45,13 +45,24 @@ class Gate:
         """Refuses before it touches anything. `held` is a thread that memtrace holds already."""
         self._process = process
         self._main = main = _check(process, allocators, held)
-        self._lock = _lock(process)
         # Each distinct function, by its address, with its names.
         self.functions = _gated_functions(allocators)
         self.code = assemble("gate.s", _SYMBOLS, self._source_lines())
         self.pause_seconds = 0.0
-        self._base, self.file = self._find() or self._map(held)
+        # How many samples found their bucket of the gate's filter full.
+        self.overflows = 0
+        with contextlib.ExitStack() as descriptors:
+            descriptors.callback(os.close, _lock(process))
+            self._base, self.file = self._find() or self._map(held)
+            descriptors.callback(os.close, self.file)
+            self._prepare(main, rate)
+            self._descriptors = descriptors.pop_all()
+        self._next_check = 0.0
+        # A block that is older may have been freed by a library that did not use the gate yet.
+        self.complete_since = 0
 
+    def _prepare(self, main: Allocator, rate: int) -> None:
+        process = self._process
         labels = self.code.labels
         process.write(
             self._base + labels["distances"],
@@ -63,29 +74,29 @@ class Gate:
             for name in names
         }
         self._slots = Slots(process, routes, main.owner, is_glibc=main.name == GLIBC)
-        self._next_check = 0.0
-        # A block that is older may have been freed by a library that did not use the gate yet.
-        self.complete_since = 0
 
     def poll(self) -> None:
         """Opens the gate, the first time."""
         if time.monotonic() >= self._next_check:
             is_first, self._next_check = not self._next_check, time.monotonic() + _RECHECK_SECONDS
             with contextlib.suppress(OSError):
-                if self._is_mapped() and self._slots.redirect() and not is_first:
-                    self.complete_since = time.monotonic_ns()
+                if self.is_mapped():
+                    self._read_overflows()
+                    if self._slots.redirect() and not is_first:
+                        self.complete_since = time.monotonic_ns()
 
     def close(self) -> None:
         """The gate stays: a thread may be in it, or the program may have kept its address."""
-        with contextlib.suppress(OSError):
-            if self._is_mapped():
+        with self._descriptors, contextlib.suppress(OSError):
+            if self.is_mapped():
                 self._slots.restore()
-        os.close(self._lock)
+                self._read_overflows()
 
-    def overflows(self) -> int:
-        with contextlib.suppress(OSError):
-            return self._process.read_word(self._base + self.code.labels["overflows"])
-        return 0
+    def is_mapped(self) -> bool:
+        """It is not after an exec."""
+        return any(
+            each.start == self._base and each.path == _NAME for each in read_mappings(self._process)
+        )
 
     def can_be_bypassed(self) -> bool:
         """Whether the program keeps the address of the real free, to call it through a pointer."""
@@ -112,11 +123,8 @@ class Gate:
             lines.append(f"gate {index}, {real:#x}, {registers}, {plain}, {int(is_aligned)}")
         return lines
 
-    def _is_mapped(self) -> bool:
-        """It is not after an exec."""
-        return any(
-            each.start == self._base and each.path == _NAME for each in read_mappings(self._process)
-        )
+    def _read_overflows(self) -> None:
+        self.overflows = self._process.read_word(self._base + self.code.labels["overflows"])
 
     def _find(self) -> tuple[int, int] | None:
         """One that an earlier run left. It is empty if that run was killed as it mapped it."""
@@ -144,10 +152,6 @@ class Gate:
                 f"{self._process} could not map the gate: it may be out of descriptors.", USE_SAMPLE
             )
         return found
-
-    def __del__(self) -> None:
-        if hasattr(self, "file"):
-            os.close(self.file)
 
 
 def _check(process: Process, allocators: Sequence[Allocator], held: Tracee | None) -> Allocator:

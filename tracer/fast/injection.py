@@ -12,7 +12,7 @@ from tracer.target.loader import LoadedObject
 from tracer.target.pause import Pause, TooSlow, paused
 from tracer.target.process import Process
 from tracer.target.ptrace import Request, Tracee
-from tracer.target.threads import current_wait
+from tracer.target.threads import current_wait, must_not_be_stopped
 from tracer.target.x86_64 import Registers
 
 USE_SAMPLE = "Use --sample 256k in place of --fast: it samples in the kernel, and writes nothing."
@@ -24,6 +24,8 @@ _SYSCALL_BYTES = 2
 _PLACEHOLDER = 0x5A5A5A5A5A5A5A00
 _STOP_SECONDS = 0.003
 _ATTEMPTS = 50
+# A thread is slow to stop in these, or has its time-out started again.
+_AWKWARD_WAITS = ("vfork", "clone", "clone3", "epoll_wait", "epoll_pwait")
 
 
 class Injector:
@@ -47,9 +49,8 @@ class Injector:
         for _ in range(_ATTEMPTS):
             pause = Pause(_STOP_SECONDS)
             try:
-                with contextlib.suppress(TooSlow), paused([self._pick_thread()], pause):
-                    is_done = bool(pause.threads) and self.inject_held(pause.threads[0])
-                    if not is_done:
+                with contextlib.suppress(TooSlow), paused(self._pick_thread(), pause):
+                    if pause.threads and not self.inject_held(pause.threads[0]):
                         continue
             except PermissionError:
                 raise MemtraceError(
@@ -59,7 +60,9 @@ class Injector:
                 return pause.seconds
             time.sleep(_STOP_SECONDS)
         raise MemtraceError(
-            f"No thread of {self._process} could be paused to map the gate.", USE_SAMPLE
+            f"No thread of {self._process} could be paused safely to map the gate: each is in disk "
+            "I/O, or in the middle of sending or receiving.",
+            USE_SAMPLE,
         )
 
     def inject_held(self, tracee: Tracee) -> bool:
@@ -102,21 +105,16 @@ class Injector:
             content[at : at + 8] = saved[name].to_bytes(8, "little")
         return bytes(content)
 
-    def _pick_thread(self) -> int:
-        """One that is asleep in a system call loses nothing by the pause."""
-        threads = self._process.live_threads()
-        for tid in threads:
+    def _pick_thread(self) -> list[int]:
+        """At most one. One that is idle in a system call loses nothing by the pause."""
+        usable = []
+        for tid in self._process.live_threads():
             with contextlib.suppress(OSError):
-                wait = current_wait(self._process, tid)
-                if wait and wait.name not in (
-                    "vfork",
-                    "clone",
-                    "clone3",
-                    "epoll_wait",
-                    "epoll_pwait",
-                ):
-                    return tid
-        return self._process.live_thread()
+                if not must_not_be_stopped(tid):
+                    if (wait := current_wait(tid)) and wait.name not in _AWKWARD_WAITS:
+                        return [tid]
+                    usable.append(tid)
+        return usable[:1]
 
 
 def _spare_code_space(process: Process, objects: Sequence[LoadedObject], stub: Code) -> int:

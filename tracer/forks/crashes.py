@@ -8,6 +8,7 @@ from typing import Any
 
 from tracer.binary.symbolizer import Names
 from tracer.calls.descriptors import describe
+from tracer.calls.faults import fault_of, is_stack_overflow, task_name
 from tracer.calls.notation import body_text
 from tracer.calls.record import Occurrence
 from tracer.calls.recorder import Recording
@@ -15,7 +16,6 @@ from tracer.capture.blame import fork_handler_index
 from tracer.capture.children import Birth, Crash, Fault
 from tracer.capture.signals import signal_name
 from tracer.capture.stacks import Stack
-from tracer.spins.evidence import birth_of, fault_of, is_stack_overflow, task_name
 from tracer.stacks.collector import RawStack
 
 _MAX_GROUPS = 1000
@@ -70,7 +70,7 @@ class Crashes:
         message = os.fsdecode(ctypes.string_at(event.message)).strip() or None
 
         if key not in self._groups:
-            birth = birth_of(event.lineage, self._stacks, fault.time)
+            birth = self._recording.birth_of(event.lineage, fault.time)
             first = new_crash("crash", task_name(event.name), birth, stack, described)
             calls = history[: _calls_before(history, fault.time)] if raised_again_as else history
             self._open(

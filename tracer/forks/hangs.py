@@ -62,7 +62,7 @@ class HangDetector:
                     yield hang
 
     def _check(self, process: Process, earlier: _Sleep | None, elapsed: float) -> Hang | None:
-        wait = current_wait(process, process.pid)
+        wait = current_wait(process.pid)
         if not wait or wait.name != "futex":
             return None
         sleep = _Sleep(wait, activity(process, process.pid).sleeps, elapsed)

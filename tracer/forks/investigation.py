@@ -14,7 +14,6 @@ from tracer.capture.run import Run
 from tracer.forks.crashes import Crashes, new_crash
 from tracer.forks.hangs import HANG_SECONDS, Hang, HangDetector
 from tracer.spins.detector import WATCH_FILES, SpinDetector
-from tracer.spins.evidence import birth_of
 from tracer.target.process import Process, Stat
 from tracer.target.selection import matches
 from tracer.units import counted
@@ -82,7 +81,7 @@ class ForksInvestigation(Recording):
         self._crashes.add_death(event, self._spins.histories.take(event.event.tid))
 
     def _on_hang(self, hang: Hang) -> None:
-        birth = birth_of(hang.lineage, self.stacks, time.monotonic_ns())
+        birth = self.birth_of(hang.lineage, time.monotonic_ns())
         crash = new_crash("hang", hang.process.name, birth, self.stacks.named([hang.stack])[0])
         history = self._spins.histories.of_sleeping_thread(hang.process, hang.process.pid)
         self._crashes.add_stuck(replace(crash, calls=(hang.call,)), hang.process.pid, history)

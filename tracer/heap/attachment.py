@@ -15,10 +15,12 @@ from tracer.heap.tables import HeapTables
 from tracer.heap.traced import TracedHeap
 from tracer.kernel.tracing import Kernel
 from tracer.kernel.uprobes import detach_uprobes
+from tracer.session.notes import Notes
 from tracer.stacks.collector import StackCollector
 from tracer.target.loader import loaded_objects, require_64_bit
 from tracer.target.process import Process, Stat
 from tracer.target.ptrace import Tracee
+from tracer.units import format_size
 
 # A child that has not exec'd by then is rid of the breakpoints that it inherited.
 _SWEEP_SECONDS = 0.3
@@ -36,7 +38,7 @@ class Attachment:
         self._choice = choice
         self.probes = Probes(kernel.programs)
         self.heaps: dict[int, TracedHeap] = {}
-        self.notes: list[str] = []
+        self.notes = Notes()
         # By pid: when to attach again, and how many tries are left.
         self._retries: dict[int, tuple[float, int]] = {}
         # By the child's pid: when to look at it, and its parent.
@@ -55,6 +57,8 @@ class Attachment:
     ) -> None:
         """Also after an exec, or to bind the probes to another thread."""
         process = heap.process
+        if heap.image:
+            self._enter_image(heap, self._kernel.describe(process.live_folder()).image)
         if parent:
             allocators = parent.allocators
         else:
@@ -64,14 +68,16 @@ class Attachment:
             self._stacks.modules.load_process(process)
         # A call that both sets of probes see is still recorded once.
         if self._kernel.control.has_gate and allocators:
-            self._close_gate(heap)
-            heap.gate = Gate(process, allocators, self._kernel.control.sample_rate, held)
+            if not heap.gate or not heap.gate.is_mapped():
+                self._close_gate(heap)
+                heap.gate = Gate(process, allocators, self._kernel.control.sample_rate, held)
             links = self.probes.attach_gate(process, heap.gate, allocators[0].name)
         else:
             links = self.probes.attach(process, allocators)
         self._retries.pop(process.pid, None)
         self._closer.submit(detach_uprobes, heap.links)
         heap.links, heap.allocators, self.heaps[process.pid] = links, allocators, heap
+        heap.is_blind, heap.outlasts_anchor = False, self.probes.outlast_thread(process)
         self._enter_image(heap, self._kernel.add_process(process).image)
 
     def detach(self, heap: TracedHeap) -> None:
@@ -79,6 +85,10 @@ class Attachment:
         if heap.links:
             self._closer.submit(detach_uprobes, heap.links)
         heap.links = []
+
+    def forget(self, heap: TracedHeap) -> None:
+        self.detach(heap)
+        self._tables.forget_image(self.heaps.pop(heap.process.pid).image)
 
     def poll(self) -> None:
         for gate in filter(None, (heap.gate for heap in self.heaps.values())):
@@ -88,9 +98,6 @@ class Attachment:
             if due <= now:
                 del self._retries[pid]
                 if heap := self.heaps.get(pid):
-                    self.notes.append(
-                        f"{heap.process} called exec, which freed all it held before."
-                    )
                     self._attach_again(heap, tries - 1)
         due_forks = {child: parent for child, (due, parent) in self._forks.items() if due <= now}
         for child in due_forks:
@@ -110,7 +117,7 @@ class Attachment:
 
     def _close_gate(self, heap: TracedHeap) -> None:
         if heap.gate:
-            self._kernel.control.dropped_allocations += heap.gate.overflows()
+            self._kernel.control.dropped_allocations += heap.gate.overflows
             heap.gate.close()
             heap.gate = None
 
@@ -137,6 +144,9 @@ class Attachment:
         if image <= heap.image:
             return False
         if heap.image:
+            if not heap.is_followed:
+                held = format_size(self._tables.level(heap.image).bytes)
+                self.notes.add(f"{heap.process} called exec, which freed the {held} that it held.")
             self._tables.forget_image(heap.image)
         heap.enter_image(image)
         return True
@@ -149,7 +159,8 @@ class Attachment:
             if tries > 0:
                 self._retries[heap.process.pid] = time.monotonic() + _RETRY_SECONDS, tries
             else:
-                self.notes.append(f"No longer traced: {error.cause}")
+                heap.is_blind = True
+                self.notes.add(f"No longer traced: {error.cause}")
         except (ProcessLookupError, FileNotFoundError):
             pass
 
@@ -161,7 +172,14 @@ class Attachment:
 
     def _on_anchor_exit(self, record: bytes) -> None:
         if heap := self.heaps.get(struct.event.from_buffer_copy(record).pid):
+            had_gap, links = not heap.outlasts_anchor, heap.links
             self._attach_again(heap)
+            if had_gap and heap.links is not links:
+                heap.complete_since = time.monotonic_ns()
+                self.notes.add(
+                    f"The probes of {heap.process} were bound to a thread that exited. Its calls "
+                    "went unseen for a moment, until they were bound to another."
+                )
 
     def _on_fork(self, record: bytes) -> None:
         event = struct.event.from_buffer_copy(record)

@@ -18,7 +18,7 @@ from tracer.errors import MemtraceError
 from tracer.fast.gate import Gate
 from tracer.kernel.calibration import return_probes_pass_seccomp
 from tracer.kernel.programs import Programs
-from tracer.kernel.uprobes import Uprobe, attach_uprobes, detach_uprobes
+from tracer.kernel.uprobes import Uprobe, attach_uprobes, detach_uprobes, outlast_thread
 from tracer.target.process import Process, is_confined
 from tracer.target.x86_64 import register_offset
 
@@ -89,6 +89,9 @@ class Probes:
             for file, plan in self._plans_for(allocators)
         ]
         return self._link(process, plans)
+
+    def outlast_thread(self, process: Process) -> bool:
+        return outlast_thread(self._programs, pid=process.pid, tid=process.live_thread())
 
     def _plans_for(self, allocators: Sequence[Allocator]) -> list[tuple[int, _Plan]]:
         by_file = defaultdict(list)

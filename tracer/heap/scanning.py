@@ -27,7 +27,7 @@ class _Source:
     def __init__(self, heap: TracedHeap, tables: HeapTables, functions: Sequence[Function]) -> None:
         self._heap = heap
         self._tables = tables
-        self.may_miss_frees = heap.gate is not None
+        self.may_miss_frees = heap.may_miss_frees
         self._is_glibc = np.array([each.allocator == GLIBC for each in functions])
 
     def read(self, before: int) -> tuple[Words, Words, Flags]:
@@ -51,6 +51,8 @@ def scan_heap(
     """Leaves the result, or the reason why there is none, in `heap`."""
     source = _Source(heap, tables, functions)
     try:
+        if heap.is_blind:
+            raise ScanFailed("its probes fell silent, and a block that was freed could look lost")
         reachability = method(Scanner(kernel, heap.process, source, heap.glibc))
         # A block that was not recorded is a root. But one whose free was missed would look lost.
         if kernel.dropped().events:
@@ -58,14 +60,13 @@ def scan_heap(
         if kernel.describe(heap.process.live_folder()).image != heap.image:
             raise ScanFailed("it called exec")
         # Only glibc's free blocks can be told, so under the others a missed free must be ruled out.
-        if heap.gate and not heap.glibc and reachability.lost.any():
-            if heap.gate.can_be_bypassed():
+        if heap.may_miss_frees and not heap.glibc and reachability.lost.any():
+            if heap.gate and heap.gate.can_be_bypassed():
                 raise ScanFailed(
                     "it can call free through a pointer, around the gate; use --sample"
                 )
-            reachability.held_by[
-                reachability.lost & (source.blocks.time < heap.gate.complete_since)
-            ] = IN_REGISTER
+            since = max(heap.complete_since, heap.gate.complete_since if heap.gate else 0)
+            reachability.held_by[reachability.lost & (source.blocks.time < since)] = IN_REGISTER
         heap.blocks, heap.reachability = source.blocks, reachability
     except ScanFailed as reason:
         heap.not_scanned = str(reason)
@@ -73,12 +74,12 @@ def scan_heap(
         heap.not_scanned = "it has exited. A command that memtrace launches is scanned as it exits"
 
 
-def freed_around_gate(kernel: Kernel, heap: TracedHeap, blocks: Blocks) -> Flags:
-    """Which blocks glibc has back, from a call of free through a pointer."""
+def freed_unseen(kernel: Kernel, heap: TracedHeap, blocks: Blocks) -> Flags:
+    """Which blocks glibc has back, from a call that went around the gate or met no probe."""
     if heap.reachability:
         return heap.reachability.freed
     with contextlib.suppress(OSError):
-        if heap.glibc and len(blocks):
+        if heap.may_miss_frees and heap.glibc and len(blocks):
             process = heap.process
             memory = LiveMemory(process, touched_pages(process, read_mappings(process)))
             threads = list(ThreadWatch(kernel, process).roots.values())

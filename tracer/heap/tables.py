@@ -49,6 +49,7 @@ class HeapTables:
         self._maps = kernel.maps
         self._block_maps = [kernel.maps["blocks"]]
         self._has_grown = False
+        self._forgotten: list[int] = []
 
     def blocks(self, image: int) -> Blocks:
         def rows_of(table: Map) -> list[Records]:
@@ -113,15 +114,24 @@ class HeapTables:
                 self._block_maps.append(second)
 
     def forget_image(self, image: int) -> None:
-        """Makes room after an exec or an exit, which frees everything at once."""
-        if self.usage().get(image, NO_USAGE)["blocks"]:
+        """After an exec or an exit, which frees everything at once. `sweep` does the work."""
+        self._forgotten.append(image)
+
+    def sweep(self) -> None:
+        """It reads whole tables, so it is not done for each child, nor while one is held."""
+        images, self._forgotten = self._forgotten, []
+        if not images:
+            return
+        usage, gone = self.usage(), np.array(images, np.uint64)
+        if any(usage.get(image, NO_USAGE)["blocks"] for image in images):
             for table in self._block_maps:
                 keys, _ = table.read_all(struct.block_key, struct.block)
-                table.delete_all(keys[keys["image"] == image])
+                table.delete_all(keys[np.isin(keys["image"], gone)])
         origins, values = self.origins()
-        self._maps["origins"].delete_all(origins[values["image"] == image])
-        for name in ("usage", "levels"):
-            self._maps[name].delete(ctypes.c_uint64(image))
+        self._maps["origins"].delete_all(origins[np.isin(values["image"], gone)])
+        for image in images:
+            for name in ("usage", "levels"):
+                self._maps[name].delete(ctypes.c_uint64(image))
 
     def _time_of(self, key: Any) -> int:
         found = filter(None, (table.get(key, struct.block) for table in self._block_maps))

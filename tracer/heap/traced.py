@@ -42,6 +42,11 @@ class TracedHeap:
     go: GoHeap | None = None
     gate: Gate | None = None
     links: list[int] = field(default_factory=list)
+    # Whether the probes go on firing after the exit of the thread that they are bound to.
+    outlasts_anchor: bool = False
+    # Whether they have fallen silent for good, and when they last came back after a silence.
+    is_blind: bool = False
+    complete_since: int = 0
     usage: Usage = field(default_factory=NO_USAGE.copy)
     ranges: Ranges = field(default_factory=Ranges)
     samples: Series[Sample] = field(default_factory=lambda: Series(_FIRST_SAMPLE_SECONDS))
@@ -56,8 +61,12 @@ class TracedHeap:
     def glibc(self) -> LoadedObject | None:
         return next((each.owner for each in self.allocators if each.name == GLIBC), None)
 
+    @property
+    def may_miss_frees(self) -> bool:
+        return bool(self.gate or self.complete_since or self.is_blind)
+
     def enter_image(self, image: int) -> None:
-        self.image, self.ranges = image, Ranges()
+        self.image, self.ranges, self.complete_since = image, Ranges(), 0
         self.samples = Series(_FIRST_SAMPLE_SECONDS)
 
     def sample(self, keys: Records, origins: Records) -> Sample:

@@ -40,7 +40,8 @@ def attach_uprobes(
     """
     path = ctypes.create_string_buffer(f"/proc/self/fd/{file}".encode())
     links: list[int] = []
-    if tid == pid and _has_multi_links(program := programs.load(name, MULTI_UPROBE)):
+    if outlast_thread(programs, pid=pid, tid=tid):
+        program = programs.load(name, MULTI_UPROBE)
         return [_link_many(program, ctypes.addressof(path), probes, pid, on_return)]
     source = int((UPROBE_SOURCE / "type").read_text())
     program = programs.load(name, PERF_UPROBE)
@@ -53,6 +54,11 @@ def attach_uprobes(
         detach_uprobes(links)
         raise
     return links
+
+
+def outlast_thread(programs: Programs, *, pid: int, tid: int) -> bool:
+    """Whether the probes would be a uprobe_multi link, which fires after `tid` has exited too."""
+    return tid == pid and _has_multi_links(programs.load("on_hit", MULTI_UPROBE))
 
 
 def detach_uprobes(links: Sequence[int]) -> None:

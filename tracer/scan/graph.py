@@ -1,15 +1,18 @@
 """The pointers between blocks, and what follows from them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tracer.target.memory import PAGE_WORDS, Words
+from tracer.target.memory import PAGE_WORDS, Span, Words, inside
 
 Indexes = NDArray[np.int32]
 Flags = NDArray[np.bool_]
+# The address of each pointer, and the block that it points to.
+Roots = tuple[Words, Indexes]
 MAX_POINTERS = 300_000_000
 
 
@@ -72,12 +75,16 @@ class Graph:
         if self._size > MAX_POINTERS:
             raise TooManyPointers
 
-    def roots(self) -> tuple[Words, Indexes]:
+    def roots(self) -> Roots:
         self._roots = [_joined(self._roots)]
         return self._roots[0]
 
-    def keep_roots(self, kept: Flags) -> None:
-        self._roots = [(self.roots()[0][kept], self.roots()[1][kept])]
+    def take_roots(self, spans: Sequence[Span]) -> Roots:
+        """Removes the roots that lie in the spans, and returns them."""
+        addresses, targets = self.roots()
+        taken = inside(addresses, spans)
+        self._roots = [(addresses[~taken], targets[~taken])]
+        return addresses[taken], targets[taken]
 
     def reach(self) -> Words:
         """For each block, the address of the nearest root that leads to it, or 0 if it is lost."""
@@ -128,7 +135,7 @@ class Graph:
     def among(self, chosen: Flags) -> "Graph":
         """The edges between some blocks, numbered anew, with no roots."""
         sources, targets = self._all_edges()
-        kept, numbers = chosen[sources] & chosen[targets], np.cumsum(chosen, dtype=np.int32) - 1
+        kept, numbers = chosen[sources] & chosen[targets], renumbered(chosen)
         part = Graph(int(chosen.sum()))
         part._edges = [(numbers[sources[kept]], numbers[targets[kept]])]
         return part
@@ -136,6 +143,11 @@ class Graph:
     def _all_edges(self) -> tuple[Indexes, Indexes]:
         self._edges = [_joined(self._edges)]
         return self._edges[0]
+
+
+def renumbered(chosen: Flags) -> Indexes:
+    """Each block's number among the chosen ones."""
+    return np.cumsum(chosen, dtype=np.int32) - np.int32(1)
 
 
 def _joined(parts: list[tuple[Any, Any]]) -> tuple[Any, Any]:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tracer.scan.graph import Extents, Flags, Graph
+from tracer.scan.graph import Extents, Flags, Graph, Roots
 from tracer.scan.roots import IN_REGISTER, dead_stack_spans
 from tracer.scan.snapshot import MAX_PAGES, Camera, Snapshot
 from tracer.scan.threads import ThreadRoots
@@ -50,8 +50,16 @@ class PageHashes:
 
 class Confirmation:
     def __init__(
-        self, process: Process, camera: Camera, suspects: Extents, graph: Graph, hashes: PageHashes
+        self,
+        process: Process,
+        camera: Camera,
+        suspects: Extents,
+        graph: Graph,
+        hashes: PageHashes,
+        below_stacks: Roots,
     ) -> None:
+        """`below_stacks` lay below a stack pointer as it was before the first pass."""
+        self._below_stacks = below_stacks
         self._process = process
         self._camera = camera
         self._suspects = suspects
@@ -103,13 +111,19 @@ class Confirmation:
             limit = _PAGES_IN_A_SNAPSHOT
             pages = np.union1d(self._hot[:limit], at_hand[: limit // 2])
             if not (snapshot := self._camera.take(lambda: pages)):  # noqa: B023
+                self._graph.add_roots(*self._below_stacks)
                 return False
             nearby = self._add_snapshot(snapshot)
         return fits
 
     def _add_snapshot(self, snapshot: Snapshot) -> Words:
         """Returns the values in the registers, and on the top of each stack."""
-        dead = dead_stack_spans(snapshot.memory, read_mappings(self._process), snapshot.threads)
+        memory = LiveMemory(self._process, self._touched)
+        dead = dead_stack_spans(memory, read_mappings(self._process), snapshot.threads)
+        # A stack may have grown over them, and not have changed since.
+        addresses, targets = self._below_stacks
+        is_live = ~inside(addresses, dead)
+        self._graph.add_roots(addresses[is_live], targets[is_live])
         for batch, rows in snapshot.memory.batches():
             # A page that is as it was has been judged already, with its free chunks left out.
             changed = self._hashes.note(batch, rows)

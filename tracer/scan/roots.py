@@ -11,12 +11,13 @@ from tracer.binary.symbolizer import Names, readable_name
 from tracer.scan.threads import ThreadRoots
 from tracer.target.loader import LoadedObject
 from tracer.target.mappings import GLIBC_ARENA_ALIGNMENT, Mapping
-from tracer.target.memory import PAGE, Memory, Span, Words, is_touched
+from tracer.target.memory import PAGE, Memory, Span, Words, inside, is_touched
 from tracer.target.process import Process, read_text
-from tracer.target.x86_64 import RED_ZONE
+from tracer.target.x86_64 import FLOATING_POINT_AFTER_SP, RED_ZONE
 
 # A root's address is this if it is in a register, or kept by the kernel for epoll or a timer.
 IN_REGISTER, IN_KERNEL = 1, 2
+_SEARCHED_BYTES = 2**24
 
 
 def dead_stack_spans(
@@ -42,7 +43,45 @@ def dead_stack_spans(
             and (block := _control_block(memory, mapping))
         ):
             spans.append((mapping.start, block))
-    return spans
+    suspended = _suspended_stack_pointers(memory, mappings, spans, threads)
+    ends = suspended.take(suspended.searchsorted(np.array([a for a, _ in spans], np.uint64)))
+    return [
+        (start, max(start, min(end, other - RED_ZONE)))
+        for (start, end), other in zip(spans, ends.tolist(), strict=True)
+    ]
+
+
+def _suspended_stack_pointers(
+    memory: Memory,
+    mappings: Sequence[Mapping],
+    dead: Sequence[Span],
+    threads: Sequence[ThreadRoots],
+) -> Words:
+    """If a coroutine or a signal handler runs on a local array, frames below it are still live.
+
+    Their ucontext_t is looked for in the globals and in the live part of the stacks. It has the
+    stack pointer, then the instruction pointer, and later the address of the floating-point
+    registers that follow it. The result is in order, and ends with 2**63.
+    """
+    stack_pointers = sorted(thread.sp for thread in threads)
+    places = []
+    for before, each in zip((None, *mappings), mappings, strict=False):
+        at = bisect.bisect_left(stack_pointers, each.start)
+        is_zeroed_data = before and before.inode and before.end == each.start
+        if at < len(stack_pointers) and stack_pointers[at] < each.end:
+            places.append((stack_pointers[at], min(each.end, stack_pointers[at] + _SEARCHED_BYTES)))
+        elif each.permissions == "rw-p" and (each.inode or is_zeroed_data):
+            places.append((each.start, min(each.end, each.start + _SEARCHED_BYTES)))
+    code = [(each.start, each.end) for each in mappings if each.is_code_file]
+    pages = memory.pages[inside(memory.pages, [(a - a % PAGE, b) for a, b in places])]
+    found = [np.array([2**63], np.uint64)]
+    for batch, rows in memory.among(pages).batches():
+        words = rows.reshape(-1)
+        addresses = np.add.outer(batch, np.arange(0, PAGE, 8, dtype=np.uint64)).reshape(-1)
+        saved = np.flatnonzero((words - addresses < PAGE)[FLOATING_POINT_AFTER_SP:])
+        is_context = inside(addresses[saved], places) & inside(words[saved + 1], code)
+        found.append(words[saved[is_context & inside(words[saved], dead)]])
+    return np.sort(np.concatenate(found))
 
 
 def _control_block(memory: Memory, stack: Mapping) -> int | None:

@@ -1,5 +1,6 @@
 """Scans a process for pointers to its blocks, as gently as its size and activity allow."""
 
+import functools
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +11,7 @@ import numpy as np
 from tracer.capture.heap import Scan
 from tracer.kernel.tracing import Kernel
 from tracer.scan.glibc import FreeChunks, usable_sizes
-from tracer.scan.graph import Extents, Flags, Graph, TooManyPointers
+from tracer.scan.graph import Extents, Flags, Graph, TooManyPointers, renumbered
 from tracer.scan.moving import Confirmation, PageHashes
 from tracer.scan.roots import (
     IN_KERNEL,
@@ -24,7 +25,7 @@ from tracer.scan.threads import ThreadRoots, ThreadWatch, stopped_thread
 from tracer.target.loader import LoadedObject, loaded_objects
 from tracer.target.mappings import read_mappings
 from tracer.target.memory import PAGE, LiveMemory, Memory, Span, Words, inside, touched_pages
-from tracer.target.pause import Pause, paused
+from tracer.target.pause import Pause, TooSlow, paused
 from tracer.target.process import Process
 from tracer.target.ptrace import Tracee
 
@@ -82,30 +83,37 @@ class Scanner:
         camera = Camera(self._kernel, self._process)
         now = time.monotonic_ns()
         if snapshot := camera.take(self._touched_pages):
-            self._trace(snapshot.memory, snapshot.threads, now)
+            self._read(snapshot.memory, snapshot.threads, now)
             return self._result(snapshot.threads, camera.longest_pause, is_exact=True)
 
         watch = ThreadWatch(self._kernel, self._process)
         threads = list(watch.roots.values())
-        self._trace(LiveMemory(self._process, self._touched_pages()), threads, now, hashed=True)
+        self._read(LiveMemory(self._process, self._touched_pages()), threads, now, hashed=True)
         is_exact = not watch.have_run()
         if not is_exact and not self._held_by.all():
             self._confirm(camera, threads)
         return self._result(threads, camera.longest_pause, is_exact=is_exact)
 
     def scan_paused(self) -> Reachability:
+        """A thread that must not be stopped has to sleep through it."""
         for _ in range(_PAUSE_ATTEMPTS):
-            tids, pause = self._process.live_threads(), Pause(float("inf"))
+            watch, pause = ThreadWatch(self._kernel, self._process), Pause(float("inf"))
+            tids = watch.stoppable(watch.roots)
             try:
                 with paused(tids, pause):
-                    # One may have been started just before its creator stopped.
-                    if set(self._process.live_threads()) - set(tids):
+                    # One may have been started, or woken, just before the others stopped.
+                    if watch.have_run() - tids:
                         continue
-                    result = self.scan_held(pause.threads)
+                    threads = watch.with_stopped(map(stopped_thread, pause.threads))
+                    self._read_now(threads)
+                    if watch.have_run() - tids:
+                        raise ScanFailed("a thread woke from I/O during the pause; try again")
             except PermissionError:
                 raise ScanFailed("a debugger is attached, so it cannot be paused") from None
-            return replace(result, scan=replace(result.scan, longest_pause=pause.seconds))
-        raise ScanFailed("it starts threads faster than they can be paused")
+            except TooSlow:
+                raise ScanFailed("one of its threads did not stop within a second") from None
+            return self._result(threads, pause.seconds, is_exact=True)
+        raise ScanFailed("it starts or wakes threads faster than they can be paused")
 
     def scan_held(self, tracees: Sequence[Tracee], dead: Sequence[Span] = ()) -> Reachability:
         """With every thread stopped. The registers of a thread whose stack is `dead` are too."""
@@ -115,16 +123,23 @@ class Scanner:
             replace(t, values=t.values[:0]) if d else t
             for t, d in zip(threads, is_dead, strict=True)
         ]
-        self._trace(
-            LiveMemory(self._process, self._touched_pages()), threads, time.monotonic_ns(), dead
-        )
+        self._read_now(threads, dead)
         return self._result(threads, 0, is_exact=True)
+
+    @functools.cached_property
+    def _held_by(self) -> Words:
+        """Worked out when it is first needed, which is after any pause."""
+        return self._graph.reach()
+
+    def _read_now(self, threads: Sequence[ThreadRoots], dead: Sequence[Span] = ()) -> None:
+        memory = LiveMemory(self._process, self._touched_pages())
+        self._read(memory, threads, time.monotonic_ns(), dead)
 
     def _touched_pages(self) -> Words:
         self._mappings = read_mappings(self._process)
         return touched_pages(self._process, self._mappings)
 
-    def _trace(
+    def _read(
         self,
         memory: Memory,
         threads: Sequence[ThreadRoots],
@@ -143,7 +158,6 @@ class Scanner:
         self._scanned_bytes = len(memory.pages) * PAGE
         self._is_lower_bound = not from_glibc.all() or not self._glibc
         if not len(self._extents):
-            self._held_by = np.zeros(0, np.uint64)
             return
         try:
             for pages, rows in memory.batches():
@@ -154,14 +168,15 @@ class Scanner:
             raise ScanFailed("it holds over 300 million pointers") from None
         self._hashes.end_pass()
 
-        stale = [*dead, *dead_stack_spans(memory, self._mappings, threads)]
+        stale = list(dead)
         if self._glibc:
             free = FreeChunks(memory, self._glibc, threads)
             stale += free.spans
             self._is_lower_bound |= not free.is_complete
             if self._source.may_miss_frees:
                 self._freed[:] = free.has_freed(starts, sizes)
-        graph.keep_roots(~inside(graph.roots()[0], stale))
+        graph.take_roots(stale)
+        self._below_stacks = graph.take_roots(dead_stack_spans(memory, self._mappings, threads))
         registers = np.concatenate([thread.values for thread in threads])
         for place, values in (
             (IN_REGISTER, registers),
@@ -169,13 +184,15 @@ class Scanner:
         ):
             targets = self._extents.targets(values)[1]
             graph.add_roots(np.full(len(targets), place, np.uint64), targets)
-        self._held_by = graph.reach()
 
     def _confirm(self, camera: Camera, threads: Sequence[ThreadRoots]) -> None:
         suspected = self._held_by == 0
         graph = self._graph.among(suspected)
         suspects = self._extents.where(suspected)
-        if not Confirmation(self._process, camera, suspects, graph, self._hashes).run(threads):
+        addresses, targets = self._below_stacks
+        below = addresses[suspected[targets]], renumbered(suspected)[targets[suspected[targets]]]
+        confirmation = Confirmation(self._process, camera, suspects, graph, self._hashes, below)
+        if not confirmation.run(threads):
             raise ScanFailed("its threads move pointers about too fast to be sure; try --pause")
         # A block that has been freed since was reachable, and so was all that it pointed to.
         chosen = self._is_plain.copy()

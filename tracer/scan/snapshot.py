@@ -39,8 +39,8 @@ class Camera:
         rows = np.full((MAX_PAGES, PAGE_WORDS), 0, np.uint64)
         for _ in range(_ATTEMPTS):
             watch = ThreadWatch(self._kernel, self._process)
-            self._active = (self._active | watch.running) & watch.roots.keys()
             faults, pages = self._faults(), choose_pages()
+            self._active = watch.stoppable(self._active | watch.running)
             if len(pages) > MAX_PAGES or len(self._active) > _MAX_STOPPED_THREADS:
                 return None
             memory = LiveMemory(self._process, pages)

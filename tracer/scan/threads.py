@@ -11,6 +11,7 @@ from tracer.kernel.tracing import Kernel
 from tracer.target.memory import Words
 from tracer.target.process import Process, read_status
 from tracer.target.ptrace import Tracee
+from tracer.target.threads import must_not_be_stopped
 from tracer.target.x86_64 import LIVE_IN_SYSTEM_CALL, REGISTERS, Registers
 
 _NO_SYSTEM_CALL = 2**63
@@ -22,13 +23,17 @@ class ThreadRoots:
     sp: int
     thread_pointer: int
     values: Words
+    is_in_call: bool
 
     @classmethod
     def of(cls, tid: int, registers: Registers, vectors: bytes = b"") -> "ThreadRoots":
-        names = REGISTERS if registers.orig_rax >= _NO_SYSTEM_CALL else LIVE_IN_SYSTEM_CALL
+        is_in_call = registers.orig_rax < _NO_SYSTEM_CALL
+        names = LIVE_IN_SYSTEM_CALL if is_in_call else REGISTERS
         values = np.array([getattr(registers, name) for name in names], np.uint64)
         wide = np.frombuffer(vectors, np.uint64, len(vectors) // 8)
-        return cls(tid, registers.rsp, registers.fs_base, np.concatenate((values, wide)))
+        return cls(
+            tid, registers.rsp, registers.fs_base, np.concatenate((values, wide)), is_in_call
+        )
 
 
 def stopped_thread(tracee: Tracee) -> ThreadRoots:
@@ -43,6 +48,7 @@ class ThreadWatch:
 
     def __init__(self, kernel: Kernel, process: Process) -> None:
         self._process = process
+        self._in_disk_sleep: set[int] = set()
         self._before = self._switches()
         # As each last entered the kernel, which for a running one is a moment ago.
         self.roots: dict[int, ThreadRoots] = {}
@@ -53,13 +59,25 @@ class ThreadWatch:
                 registers = Registers.from_buffer_copy(saved)
                 registers.fs_base = task.thread_pointer
                 self.roots[tid] = ThreadRoots.of(tid, registers)
-        self.running = {tid for tid, switches in self._before.items() if switches is None}
+        # One that sleeps in a page fault may have a pointer in a vector register.
+        self.running = {
+            tid for tid, each in self.roots.items() if not (self._before[tid] and each.is_in_call)
+        }
+
+    def stoppable(self, tids: Iterable[int]) -> set[int]:
+        """Without those that a stop would have to wait for, or would cut short."""
+        return {
+            tid
+            for tid in self.roots.keys() & tids
+            if tid in self.running or not (tid in self._in_disk_sleep or must_not_be_stopped(tid))
+        }
 
     def have_run(self) -> set[int]:
         """The threads that may have run since, new and ended ones too."""
         now = self._switches()
         tids = self._before.keys() | now.keys()
-        return {tid for tid in tids if now.get(tid) is None or now[tid] != self._before.get(tid)}
+        changed = (tid for tid in tids if not now.get(tid) or now[tid] != self._before.get(tid))
+        return self.running.union(changed)
 
     def with_stopped(self, stopped: Iterable[ThreadRoots]) -> list[ThreadRoots]:
         return list((self.roots | {each.tid: each for each in stopped}).values())
@@ -71,6 +89,8 @@ class ThreadWatch:
             with contextlib.suppress(OSError):
                 status = read_status(self._process.folder / f"task/{tid}")
                 switches = (status["voluntary_ctxt_switches"], status["nonvoluntary_ctxt_switches"])
-                if status["State"][0] not in "ZX":
-                    counts[tid] = switches if status["State"][0] in "STt" else None
+                if (state := status["State"][0]) not in "ZX":
+                    counts[tid] = switches if state in "SDTt" else None
+                if state == "D":
+                    self._in_disk_sleep.add(tid)
         return counts

@@ -1,1 +1,1 @@
-"""What every investigation shares: the trace loop and the loaded BPF programs."""
+"""What every investigation shares: its targets and the trace loop."""

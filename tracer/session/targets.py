@@ -11,6 +11,7 @@ from tracer.capture.run import ProcessInfo
 from tracer.capture.signals import signal_name
 from tracer.errors import MemtraceError
 from tracer.session.investigation import Investigation
+from tracer.session.notes import Notes
 from tracer.target.launch import Launch
 from tracer.target.process import Process, all_pids
 from tracer.target.selection import find_by_name, find_by_pid, require_by_name
@@ -54,7 +55,7 @@ class Targets:
         self._first_seen: dict[int, float] = {}
         self._next_full_scan = 0.0
         self._refused: list[Process] = []
-        self.notes: list[str] = []
+        self.notes = Notes()
 
     def hand_to(self, investigation: Investigation) -> None:
         for process in self._by_pid:
@@ -124,9 +125,9 @@ class Targets:
             except MemtraceError as error:
                 refusal = error
                 self._refused.append(process)
-                self.notes.append(f"Not traced: {error.cause}")
+                self.notes.add(note := f"Not traced: {error.cause}")
                 if len(processes) > 1 or self.selection.wait:
-                    self._say(self.notes[-1])
+                    self._say(note)
         return refusal
 
     def _add(self, investigation: Investigation, process: Process) -> None:

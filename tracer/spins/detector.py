@@ -8,14 +8,14 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tracer.abi import const, struct
+from tracer.calls.faults import fault_of
 from tracer.calls.recorder import Recording
 from tracer.capture.children import Spin
 from tracer.capture.signals import signals_in
 from tracer.kernel.programs import PERF_SAMPLE
 from tracer.kernel.syscalls import link_perf_event, perf_event_open
 from tracer.spins.burners import Burners, is_burning
-from tracer.spins.evidence import birth_of, fault_of
-from tracer.spins.examination import Examination, Loop, sigterm_fate, typical_stack
+from tracer.spins.examination import Examination, Loop, is_same_loop, sigterm_fate, typical_stack
 from tracer.spins.histories import Histories
 from tracer.spins.waiters import find_waiters
 from tracer.target.process import Process
@@ -30,6 +30,8 @@ _SAMPLE_NANOSECONDS = 7_000_000
 _LEAST_SAMPLES = 13
 _ROUND_SECONDS = 0.2
 _RECHECK_SECONDS = 0.5
+# A thread with a finding is sampled again this often: it may have gone on to another loop.
+_RESAMPLE_SECONDS = 2
 _MAX_SUSPECTS = 32
 _MAX_FINDINGS = 1000
 
@@ -40,8 +42,9 @@ class _Suspect:
     tid: int
     since: float
     activity: Activity
-    # The link that samples it, until there is a finding.
-    sampler: int | None
+    # The link that samples it, while it is being examined.
+    sampler: int | None = None
+    sampled_at: float = 0
     examination: Examination = field(default_factory=Examination)
     # The index of its finding, and since when it has looked like a CPU loop.
     finding: int | None = None
@@ -94,30 +97,39 @@ class SpinDetector:
 
     def _suspect_threads(self, process: Process, elapsed: float) -> None:
         for tid in self._burners.running_threads(process):
-            sampled = sum(each.sampler is not None for each in self._suspects.values())
-            if tid not in self._suspects and sampled < _MAX_SUSPECTS:
-                before = activity(process, tid)
-                program = self._recording.kernel.programs.load("on_sample", PERF_SAMPLE)
-                event = perf_event_open(
-                    tid, _SOFTWARE_EVENTS, _CPU_CLOCK, period=_SAMPLE_NANOSECONDS
-                )
-                sampler = link_perf_event(program, event)
-                self._suspects[tid] = _Suspect(process, tid, elapsed, before, sampler)
+            if tid not in self._suspects:
+                suspect = _Suspect(process, tid, elapsed, activity(process, tid))
+                if self._start_sampling(suspect):
+                    self._suspects[tid] = suspect
+
+    def _start_sampling(self, suspect: _Suspect) -> bool:
+        if sum(each.sampler is not None for each in self._suspects.values()) >= _MAX_SUSPECTS:
+            return False
+        program = self._recording.kernel.programs.load("on_sample", PERF_SAMPLE)
+        clock = perf_event_open(
+            suspect.tid, _SOFTWARE_EVENTS, _CPU_CLOCK, period=_SAMPLE_NANOSECONDS
+        )
+        suspect.sampler = link_perf_event(program, clock)
+        return True
 
     def _review(self, suspect: _Suspect, elapsed: float) -> bool:
         """Returns whether the thread is still of interest."""
         seconds, examination = elapsed - suspect.since, suspect.examination
-        if seconds < (EXAMINATION_SECONDS if suspect.finding is None else _RECHECK_SECONDS):
+        is_sampled = suspect.sampler is not None
+        if seconds < (EXAMINATION_SECONDS if is_sampled else _RECHECK_SECONDS):
             return True
         before, now = suspect.activity, activity(suspect.process, suspect.tid)
         if not is_burning(before, now, seconds):
             return False
-        if suspect.finding is None and len(examination.samples) < _LEAST_SAMPLES:
+        if is_sampled and len(examination.samples) < _LEAST_SAMPLES:
             return True
         began = suspect.since
         suspect.since, suspect.activity, suspect.examination = elapsed, now, Examination()
-        if suspect.finding is not None:
+        if not is_sampled:
+            if elapsed - suspect.sampled_at >= _RESAMPLE_SECONDS:
+                self._start_sampling(suspect)
             return True
+        suspect.sampled_at = elapsed
 
         loop = examination.loop()
         if not loop:
@@ -158,7 +170,7 @@ class SpinDetector:
             round(loop.per_second),
             round(share, 2),
             *typical_stack(stacks.named(raw)),
-            birth_of(entry.lineage, stacks, time.monotonic_ns()),
+            self._recording.birth_of(entry.lineage, time.monotonic_ns()),
             tuple(signals_in(blocked)),
             *fate,
             waiters,
@@ -167,15 +179,17 @@ class SpinDetector:
         )
 
     def _record(self, suspect: _Suspect, spin: Spin) -> None:
-        """A thread that takes up the same loop again is the same finding."""
+        """A thread that stays in a loop, or takes it up again, is the same finding."""
         self._stop_sampling(suspect)
+        self._end_finding(suspect, spin.found_at)
         for index, known in enumerate(self.spins):
-            if (known.tid, known.kind, known.cycle) == (spin.tid, spin.kind, spin.cycle):
-                suspect.finding, self.spins[index] = index, replace(known, ended_at=None)
+            if is_same_loop(known, spin):
+                is_pending = spin.sigterm_is_pending
+                self.spins[index] = replace(known, ended_at=None, sigterm_is_pending=is_pending)
+                suspect.finding = index
                 return
         if len(self.spins) == _MAX_FINDINGS:
             self._recording.kernel.control.dropped_events += 1
-            del self._suspects[suspect.tid]
             return
         suspect.finding = len(self.spins)
         self.spins.append(spin)
@@ -183,8 +197,12 @@ class SpinDetector:
 
     def _dismiss(self, suspect: _Suspect, elapsed: float) -> None:
         self._stop_sampling(self._suspects.pop(suspect.tid))
+        self._end_finding(suspect, elapsed)
+
+    def _end_finding(self, suspect: _Suspect, elapsed: float) -> None:
         if suspect.finding is not None:
             self.spins[suspect.finding] = replace(self.spins[suspect.finding], ended_at=elapsed)
+            suspect.finding = None
 
     def _stop_sampling(self, suspect: _Suspect) -> None:
         if suspect.sampler is not None:

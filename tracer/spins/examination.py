@@ -9,6 +9,7 @@ from typing import Any
 
 from tracer.calls.notation import call_text
 from tracer.calls.record import Occurrence, RawCall
+from tracer.capture.children import Spin
 from tracer.capture.stacks import Frame, Stack
 from tracer.spins.loops import fruitless_cycle
 from tracer.stacks.collector import RawStack
@@ -72,6 +73,18 @@ def typical_stack(stacks: Sequence[Stack]) -> tuple[Stack, Frame | None]:
     typical = Counter(stacks).most_common(1)[0][0]
     shared = set.intersection(*(set(map(_function, stack.frames)) for stack in set(stacks)))
     return typical, next((frame for frame in typical.frames if _function(frame) in shared), None)
+
+
+def is_same_loop(one: Spin, other: Spin) -> bool:
+    """What the samples share may be a caller one time, and its callee the next."""
+
+    def outline(spin: Spin) -> tuple[object, ...]:
+        return spin.tid, spin.kind, sorted(call.partition("(")[0] for call in spin.cycle)
+
+    def encloses(outer: Spin, inner: Spin) -> bool:
+        return not outer.shared or _function(outer.shared) in map(_function, inner.stack.frames)
+
+    return outline(one) == outline(other) and (encloses(one, other) or encloses(other, one))
 
 
 def _function(frame: Frame) -> tuple[str, str | int]:

@@ -29,7 +29,7 @@ def find_waiters(process: Process, histories: Histories) -> list[Waiter]:
         with contextlib.suppress(OSError):
             other = Process(pid)
             for tid in other.threads():
-                if not (wait := current_wait(other, tid)):
+                if not (wait := current_wait(tid)):
                     continue
                 if pid == parent and _waits_for_child(wait, process):
                     waiters.append(Waiter(pid, other.name, wait.name))

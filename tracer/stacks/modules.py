@@ -95,7 +95,9 @@ class Modules:
 
     def notes(self) -> list[str]:
         """Which modules' frames are poorer than they could be, and why."""
-        files = self.by_number[const.MODULE_FIRST_FILE :]
+        # A memfd holds generated code, such as the gate of --fast, which need not be ELF.
+        loaded = self.by_number[const.MODULE_FIRST_FILE :]
+        files = [each for each in loaded if each.names or not each.name.startswith("memfd:")]
         problems = {
             "could not be read as ELF": [each for each in files if not each.names],
             "has damaged debug information": [e for e in files if e.names and e.names.is_damaged],

@@ -149,7 +149,7 @@ class CallsInvestigation(Recording):
             with contextlib.suppress(OSError):
                 process = Process(pid)
                 for tid in process.threads()[: _MAX_WAITING - len(waiting)]:
-                    wait = current_wait(process, tid)
+                    wait = current_wait(tid)
                     if wait and wait.name in self._options.chosen:
                         text = call_text(RawCall.in_progress(wait.number, wait.arguments))
                         waiting.append(Call(now, pid, tid, text))

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Protocol
 
 from tracer.target.call_numbers import SYSTEM_CALLS
+from tracer.target.interruption import Restart, hide_ignored_signal
 from tracer.target.mappings import read_mappings
+from tracer.target.pause import let_go
 from tracer.target.process import Process, Stat, read_status
 from tracer.target.ptrace import Event, Request, Tracee, next_with_news
 
@@ -65,9 +67,9 @@ class Escort:
         events = [Event.EXEC, Event.EXIT, Event.CLONE, *[Event.FORK, Event.VFORK] * follow_forks]
         self._options = sum(event.option for event in events)
         self._tracees: dict[int, Tracee] = {}
-
-    def __bool__(self) -> bool:
-        return bool(self._tracees)
+        # Those that their parents have announced, and that have yet to stop for the first time.
+        self._newborn: set[int] = set()
+        self._restarts: dict[int, Restart | None] = {}
 
     def adopt(self, tracee: Tracee) -> None:
         """Takes a held thread, which runs on at the next `poll`."""
@@ -90,12 +92,14 @@ class Escort:
     def poll(self) -> None:
         deadline = time.monotonic() + _POLL_SECONDS
         while self._tracees and time.monotonic() < deadline and (tid := next_with_news()):
-            is_new = tid not in self._tracees
+            is_new = tid not in self._tracees or tid in self._newborn
+            self._newborn.discard(tid)
             tracee = self._tracees.setdefault(tid, Tracee(tid))
             try:
                 tracee.next_stop()
             except ProcessLookupError:
                 del self._tracees[tid]
+                self._restarts.pop(tid, None)
                 continue
             with contextlib.suppress(ProcessLookupError, FileNotFoundError):
                 try:
@@ -105,30 +109,19 @@ class Escort:
                         tracee.resume()
 
     def release(self) -> None:
-        while self._tracees:
-            _, tracee = self._tracees.popitem()
-            with contextlib.suppress(ProcessLookupError, FileNotFoundError):
-                # A main thread that has exited never stops again.
-                if not tracee.wait(block=False) and Stat.read(Path(f"/proc/{tracee.tid}")).is_dead:
-                    continue
-                if not tracee.stop:
-                    tracee.request(Request.INTERRUPT)
-                    tracee.next_stop()
-                tracee.hide_interruption()
-                tracee.detach()
-            if not self._tracees and (newborn := next_with_news()):
-                self._release_newborn(newborn)
-
-    def _release_newborn(self, tid: int) -> None:
-        with contextlib.suppress(OSError):
-            if not Stat.read(Path(f"/proc/{tid}")).is_dead:
-                self._tracees[tid] = Tracee(tid)
+        tracees, self._tracees = self._tracees, {}
+        let_go(tracees.values())
 
     def _handle(self, tracee: Tracee, is_new: bool) -> None:
         assert tracee.stop
         if tracee.stop.pending_signal:
-            # Untraced, a signal that is ignored would not have woken it.
-            tracee.hide_interruption(only_untimed=True)
+            self._restarts[tracee.tid] = hide_ignored_signal(tracee, self._restarts.get(tracee.tid))
+        elif (tid := tracee.newborn()) and tid not in self._tracees:
+            newborn = Tracee(tid)
+            # This fails if it has been born, and has ended, already.
+            newborn.wait(block=False)
+            self._tracees[tid] = newborn
+            self._newborn.add(tid)
         elif is_new or tracee.stop.event in (Event.EXEC, Event.EXIT):
             process = Process(int(read_status(Path(f"/proc/{tracee.tid}"))["Tgid"]))
             if tracee.stop.event == Event.EXEC:
@@ -140,8 +133,8 @@ class Escort:
 
     def _on_thread_exit(self, process: Process, tracee: Tracee) -> None:
         """When the whole process ends, all its threads are held first: their stacks are roots."""
-        others = [self._tracees[tid] for tid in process.live_threads() if tid in self._tracees]
-        others.remove(tracee)
+        tids = (tid for tid in process.live_threads() if tid != tracee.tid)
+        others = [self._tracees[tid] for tid in tids if tid in self._tracees]
         if others and tracee.registers().orig_rax == SYSTEM_CALLS["exit"]:
             return
         deadline, waiting = time.monotonic() + _GATHER_SECONDS, others

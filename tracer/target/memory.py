@@ -68,7 +68,7 @@ def _may_hold_data(mapping: Mapping) -> bool:
 class LiveMemory:
     def __init__(self, process: Process, pages: Words) -> None:
         self.pages = pages
-        self._tid = process.live_thread()
+        self._process, self._tid = process, process.live_thread()
         self._file = Path(f"/proc/{self._tid}/mem").open("rb", buffering=0)  # noqa: SIM115
 
     def __del__(self) -> None:
@@ -82,6 +82,9 @@ class LiveMemory:
             pages = self.pages[at : at + BATCH_PAGES]
             self.read_into(pages, buffer[: len(pages)])
             yield pages, buffer[: len(pages)]
+
+    def among(self, pages: Words) -> "LiveMemory":
+        return LiveMemory(self._process, pages)
 
     def read_into(self, pages: Words, rows: Words) -> None:
         """A page that is no longer mapped reads as zeros."""
@@ -124,6 +127,9 @@ class CopiedMemory:
         for at in range(0, len(self.pages), BATCH_PAGES):
             pages = self.pages[at : at + BATCH_PAGES]
             yield pages, self._rows[at : at + len(pages)]
+
+    def among(self, pages: Words) -> "CopiedMemory":
+        return CopiedMemory(pages, self._rows[self.pages.searchsorted(pages)])
 
     def read(self, address: int, size: int) -> bytes:
         """A page that was never touched reads as zeros."""

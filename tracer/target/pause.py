@@ -2,16 +2,22 @@
 
 import contextlib
 import gc
+import math
 import os
 import signal
 import time
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from tracer.target.interruption import restart_call
+from tracer.target.process import Stat
 from tracer.target.ptrace import Request, Tracee
+from tracer.target.threads import must_not_be_stopped
 
 _NAP_SECONDS = 0.00005
-_STRAGGLER_SECONDS = 10
+_STOP_SECONDS = 1
+_STRAGGLER_SECONDS, _LONGEST_NAP_SECONDS = 5, 0.01
 
 
 class TooSlow(Exception):
@@ -25,8 +31,8 @@ class Pause:
     seconds: float = 0
     threads: list[Tracee] = field(default_factory=list)
 
-    def check(self) -> None:
-        if time.monotonic() - self.started > self.limit:
+    def check(self, limit: float = math.inf) -> None:
+        if time.monotonic() - self.started > min(limit, self.limit):
             raise TooSlow
 
 
@@ -44,18 +50,34 @@ def paused(tids: Iterable[int], pause: Pause) -> Iterator[None]:
                 _interrupt(tracee)
             waiting = seized
             while waiting := [each for each in waiting if not _has_stopped(each)]:
-                pause.check()
+                pause.check(_STOP_SECONDS)
                 time.sleep(_NAP_SECONDS)
             pause.threads = [tracee for tracee in seized if tracee.stop]
             yield
         finally:
-            stragglers = [tracee for tracee in seized if not _let_go(tracee)]
+            stragglers = [tracee for tracee in seized if not _detach(tracee)]
             pause.seconds = time.monotonic() - pause.started if pause.started else 0
-            # ptrace can let go only of a stopped thread. One in disk I/O stops when that ends.
-            deadline = time.monotonic() + _STRAGGLER_SECONDS
-            while stragglers and time.monotonic() < deadline:
-                time.sleep(_NAP_SECONDS)
-                stragglers = [tracee for tracee in stragglers if not _let_go(tracee)]
+            let_go(stragglers)
+
+
+def let_go(tracees: Iterable[Tracee]) -> None:
+    """ptrace can let go only of a stopped thread, and one may wait for another, as in vfork.
+
+    So none is waited for alone. The kernel lets go of any that is left when memtrace exits.
+    """
+    waiting, nap = {tracee.tid: tracee for tracee in tracees}, _NAP_SECONDS
+    deadline = time.monotonic() + _STRAGGLER_SECONDS
+    while waiting and time.monotonic() < deadline:
+        for tracee in list(waiting.values()):
+            with contextlib.suppress(ProcessLookupError):
+                if _has_stopped(tracee) and (tid := tracee.newborn()):
+                    waiting.setdefault(tid, Tracee(tid))
+            if _detach(tracee) or _is_dead(tracee):
+                del waiting[tracee.tid]
+            elif not must_not_be_stopped(tracee.tid):
+                _interrupt(tracee)
+        time.sleep(nap)
+        nap = min(2 * nap, _LONGEST_NAP_SECONDS)
 
 
 def _interrupt(tracee: Tracee) -> None:
@@ -64,22 +86,31 @@ def _interrupt(tracee: Tracee) -> None:
 
 
 def _has_stopped(tracee: Tracee) -> bool:
+    """Also if it is gone."""
     try:
         if not tracee.wait(block=False):
             return False
-        tracee.hide_interruption()
+        restart_call(tracee)
     except ProcessLookupError:
         tracee.stop = None
     return True
 
 
-def _let_go(tracee: Tracee) -> bool:
-    if not tracee.stop and not _has_stopped(tracee):
-        _interrupt(tracee)
+def _is_dead(tracee: Tracee) -> bool:
+    """A main thread that has exited never stops again, and its end is not reported either."""
+    try:
+        is_dead = Stat.read(Path(f"/proc/{tracee.tid}/task/{tracee.tid}")).is_dead
+        tracee.wait(block=False)
+        return is_dead
+    except (ProcessLookupError, FileNotFoundError):
+        return True
+
+
+def _detach(tracee: Tracee) -> bool:
+    if not tracee.stop:
         return False
-    if tracee.stop:
-        with contextlib.suppress(ProcessLookupError):
-            tracee.detach()
+    with contextlib.suppress(ProcessLookupError):
+        tracee.detach()
     return True
 
 

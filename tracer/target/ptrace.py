@@ -2,12 +2,11 @@
 
 import ctypes
 import enum
-import errno
 import os
 import signal
 from dataclasses import dataclass
 
-from tracer.target.call_numbers import CALL_NAMES, SYSTEM_CALLS
+from tracer.target.call_numbers import SYSTEM_CALLS
 from tracer.target.libc import system_call
 from tracer.target.x86_64 import Registers
 
@@ -15,14 +14,6 @@ _ALL_CHILDREN = 0x40000000
 _SYSTEM_CALL_TRAP = signal.SIGTRAP | 0x80
 _MARK_SYSTEM_CALLS = 1
 _NT_X86_XSTATE, _MAX_XSTATE_BYTES = 0x202, 16384
-_RESTART_UNLESS_HANDLED = -514 % 2**64
-_INTERRUPTED = -errno.EINTR % 2**64
-# A stop makes these fail with EINTR, though no handler ran: see signal(7).
-_NOT_RESTARTED = {
-    *("epoll_wait", "epoll_pwait", "epoll_pwait2", "rt_sigtimedwait", "semop", "semtimedop"),
-    *("io_getevents", "io_uring_enter", "accept", "accept4", "read", "readv", "recvfrom"),
-    *("recvmsg", "recvmmsg", "write", "writev", "sendto", "sendmsg", "sendmmsg"),
-}
 KILL_IF_TRACER_DIES = 1 << 20
 
 
@@ -33,6 +24,7 @@ class Request(enum.IntEnum):
     DETACH = 17
     SYSCALL = 24
     SETOPTIONS = 0x4200
+    GETEVENTMSG = 0x4201
     GETREGSET = 0x4204
     SEIZE = 0x4206
     INTERRUPT = 0x4207
@@ -137,16 +129,13 @@ class Tracee:
         assert stop
         self.request(Request.DETACH, stop.pending_signal)
 
-    def hide_interruption(self, *, only_untimed: bool = False) -> None:
-        """Has the kernel restart the call that the stop cut short. Its time-out starts again."""
-        registers = self.registers()
-        name = CALL_NAMES.get(registers.orig_rax, "")
-        if only_untimed and not (name in ("epoll_wait", "epoll_pwait") and registers.r10 >> 31):
-            return
-        is_own_stop = self.stop and not self.stop.is_job_control
-        if is_own_stop and registers.rax == _INTERRUPTED and name in _NOT_RESTARTED:
-            registers.rax = _RESTART_UNLESS_HANDLED
-            self.set_registers(registers)
+    def newborn(self) -> int | None:
+        """The thread or process that it has just started, and that the kernel has seized too."""
+        if not self.stop or self.stop.event not in (Event.FORK, Event.VFORK, Event.CLONE):
+            return None
+        tid = ctypes.c_uint64()
+        self.request(Request.GETEVENTMSG, ctypes.addressof(tid))
+        return tid.value
 
     def registers(self) -> Registers:
         registers = Registers()

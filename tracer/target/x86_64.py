@@ -25,6 +25,8 @@ def register_offset(name: str) -> int:
 
 # A function may keep values this far below its stack pointer.
 RED_ZONE = 128
+# In a ucontext_t: how many words lie between the saved stack pointer and `fpregs`.
+FLOATING_POINT_AFTER_SP = 8
 # What a caller expects to survive a system call: its own registers, and the arguments.
 LIVE_IN_SYSTEM_CALL = (
     "rbx",

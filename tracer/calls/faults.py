@@ -1,4 +1,4 @@
-"""From the kernel's records of a process and of a fault to the capture's."""
+"""From the kernel's record of a fault to the capture's."""
 
 import ctypes
 import os
@@ -6,9 +6,8 @@ import signal
 from typing import Any
 
 from tracer.abi import const
-from tracer.capture.children import Birth, Fault, Sender
+from tracer.capture.children import Fault, Sender
 from tracer.capture.signals import signal_code, signal_name
-from tracer.stacks.collector import StackCollector
 
 _SI_KERNEL = 128
 _PAGE_FAULT_WRITE, _PAGE_FAULT_FETCH = 2, 16
@@ -20,14 +19,6 @@ _BELOW_SP, _ABOVE_SP = 4096, 2**20
 
 def task_name(name: Any) -> str:
     return os.fsdecode(ctypes.string_at(name.text, const.TASK_NAME).partition(b"\0")[0])
-
-
-def birth_of(lineage: Any, stacks: StackCollector, now: int) -> Birth:
-    place = (lineage.root, lineage.generation, lineage.ordinal, bool(lineage.has_execed))
-    if not lineage.fork_time:
-        return Birth(*place)
-    (stack,) = stacks.named([stacks.raw(lineage.fork_stack)])
-    return Birth(*place, stack, lineage.parent_threads, (now - lineage.fork_time) / 1e9)
 
 
 def fault_of(fault: Any, pid: int) -> Fault:

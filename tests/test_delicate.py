@@ -1,0 +1,74 @@
+"""Programs that a careless pause, ptrace or scan would disturb, or accuse of a leak."""
+
+import pytest
+from harness import Target, Tracer, build, held_by, memtrace, report_of, trace_heap
+
+from tracer.session.notes import Notes
+from tracer.target.process import Process, any_thread_has
+
+
+def delicate(how):
+    return build("delicate.c"), how
+
+
+def test_following_ends_cleanly_while_threads_are_in_vfork():
+    with Target(*delicate("spawns")) as target:
+        target.proceed("done")
+        for _ in range(5):
+            assert memtrace("leaks", "-f", "-d", 0.3, "-p", target.pid, timeout=30).returncode == 0
+        assert not any_thread_has(Process(target.pid), "TracerPid")
+        assert target.finish() == 0
+
+
+@pytest.mark.parametrize("options", [(), ("--pause",)], ids=str)
+def test_a_thread_that_cannot_stop_holds_nobody_up(options):
+    (activity,) = trace_heap(*delicate("vfork"), options=options)["activity"]
+    assert (activity["scan"]["is_exact"], activity["scan"]["longest_pause"] < 1) == (True, True)
+
+
+def test_ignored_signals_neither_end_a_wait_nor_prolong_it_for_ever():
+    result = memtrace("leaks", "--", *delicate("ignores-signals"))
+    assert result.stdout.startswith("ready\ndone\n"), result.stdout
+
+
+@pytest.mark.parametrize(("option", "status"), [("--fast", 1), ("-f", 0)])
+def test_a_blocked_write_is_not_cut_short(option, status):
+    with Target(*delicate("writes")) as target:
+        target.proceed("writing")
+        assert memtrace("leaks", option, "-d", 0.1, "-p", target.pid).returncode == status
+        target.proceed("done")
+
+
+def test_nor_by_a_paused_scan():
+    with (
+        Target(*delicate("writes")) as target,
+        Tracer("leaks", "--json", "--pause", "-p", target.pid) as tracer,
+    ):
+        target.proceed("writing")
+        assert tracer.report()["activity"][0]["scan"]["is_exact"]
+        target.proceed("done")
+
+
+@pytest.mark.parametrize("how", ["coroutine", "alternate-stack"])
+def test_frames_below_a_stack_in_a_local_array_are_roots(how):
+    report = trace_heap(*delicate(how))
+    assert held_by(report, "hold_and_switch") == (40, 1)
+    assert held_by(report, "hold_and_switch", "lost_") == (0, 0)
+
+
+def test_frees_are_seen_through_the_gate_after_the_main_thread_exits():
+    report = report_of("leaks", "--fast", "--", *delicate("frees-after-main"))
+    assert (report["notes"], report["activity"][0]["frees"] > 20) == ([], True)
+    assert sum(stack["bytes"] for stack in report["stacks"] if stack["source"] == "heap") < 10**6
+
+
+def test_an_exec_of_a_launched_command_is_noted():
+    (note,) = report_of("leaks", "--", "sh", "-c", "exec /bin/true")["notes"]
+    assert note.startswith("sh (") and "called exec, which freed the " in note
+
+
+def test_notes_are_bounded():
+    notes = Notes()
+    for number in range(2000):
+        notes.add(str(number % 1000))
+    assert (len(list(notes)), list(notes)[-1].split()[0]) == (21, "1,960")

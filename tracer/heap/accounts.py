@@ -1,0 +1,116 @@
+"""Reads the kernel's tables for each traced process: while it runs, and for its report."""
+
+import functools
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from tracer.capture.heap import HeapActivity, Holder
+from tracer.capture.sampling import chance
+from tracer.heap.attachment import Attachment
+from tracer.heap.holders import Ledger
+from tracer.heap.options import HeapOptions
+from tracer.heap.overhead import cost_seconds
+from tracer.heap.scanning import freed_unseen, scan_heap
+from tracer.heap.tables import NO_BLOCKS, NO_USAGE, HeapTables
+from tracer.heap.traced import TracedHeap
+from tracer.kernel.calibration import TrapCosts, trap_costs
+from tracer.kernel.tracing import Kernel
+from tracer.scan.scanner import Reachability, Scanner
+from tracer.stacks.collector import StackCollector
+
+
+class Accounts:
+    def __init__(
+        self,
+        kernel: Kernel,
+        stacks: StackCollector,
+        tables: HeapTables,
+        attachment: Attachment,
+        options: HeapOptions,
+    ) -> None:
+        self._kernel = kernel
+        self._stacks = stacks
+        self._tables = tables
+        self._heaps = attachment.heaps
+        self._functions = attachment.probes.functions
+        self._options = options
+        # On the kernel's clock, in nanoseconds.
+        self.started_at = self.stopped_at = 0
+
+    def read_usage(self) -> None:
+        usage = self._tables.usage()
+        for heap in self._heaps.values():
+            heap.usage = usage.get(heap.image, NO_USAGE)
+
+    def total(self, counter: str) -> int:
+        return sum(heap.usage[counter] for heap in self._heaps.values())
+
+    def cost(self, heap: TracedHeap) -> float:
+        return cost_seconds(heap.usage, self._trap_costs)
+
+    def take_samples(self) -> None:
+        elapsed = (time.monotonic_ns() - self.started_at) / 1e9
+        for heap in self._heaps.values():
+            # A launched program has yet to start its runtime, the first time.
+            if heap.go and (heap.guard or self._kernel.control.recording):
+                heap.go.poll(elapsed)
+        running = (heap for heap in self._heaps.values() if not heap.process.has_exited)
+        if due := [heap for heap in running if heap.samples.is_due(elapsed)]:
+            origins = self._tables.origins()
+            for heap in due:
+                heap.samples.add(elapsed, heap.sample(*origins))
+
+    def scan(self, heap: TracedHeap, method: Callable[[Scanner], Reachability]) -> None:
+        if heap.final:
+            return
+        if not self._options.scan:
+            heap.not_scanned = "of --no-scan"
+            return
+        self.read_usage()
+        if heap.usage["blocks"]:
+            scan_heap(self._kernel, self._tables, self._functions, heap, method)
+
+    def report_on(
+        self, heap: TracedHeap, *, has_exited: bool = False
+    ) -> tuple[list[Holder], HeapActivity]:
+        now, options = self.stopped_at or time.monotonic_ns(), self._options
+        elapsed, rate = (now - self.started_at) / 1e9, options.sample
+        self.read_usage()
+        if heap.go:
+            heap.go.read(elapsed)
+        go = heap.go if heap.go and not heap.go.problem else None
+        blocks = heap.blocks
+        if blocks is None:
+            blocks = self._tables.blocks(heap.image) if heap.usage["blocks"] else NO_BLOCKS
+        origins = self._tables.origins()
+        self._kernel.dispatch()
+        ledger = Ledger(heap, origins, self._stacks, self._functions, elapsed)
+
+        shows_all = has_exited or heap.process.has_exited or not options.older
+        newest = 2**63 if shows_all else max(0, now - int(options.older * 1e9))
+        is_held = ~freed_unseen(self._kernel, heap, blocks)
+        shown, young = is_held & (blocks.time <= newest), is_held & (blocks.time > newest)
+        holders = ledger.heap_holders(blocks, shown, now, listed=options.list_blocks, rate=rate)
+        young_scale = 1 / chance(blocks.size[young], rate) if rate else np.ones(young.sum())
+        allocators = [go, *(each for each in heap.allocators if each.name)]
+        activity = HeapActivity(
+            heap.process.pid,
+            ", ".join(map(str, filter(None, allocators))),
+            heap.usage["allocations"] if heap.allocators else None,
+            heap.usage["frees"] if heap.allocators else None,
+            self.cost(heap),
+            young_bytes=round((blocks.size[young] * young_scale).sum()),
+            young_count=round(young_scale.sum()),
+            scan=heap.reachability.scan if heap.reachability else None,
+            not_scanned=heap.not_scanned,
+            peak=ledger.peak(self._tables.level(heap.image), self.started_at),
+            history=heap.moments(ledger.last_sample),
+            go_problem=heap.go.problem if heap.go else None,
+        )
+        return [*(go.holders() if go else ()), *holders, *ledger.mapping_holders(newest)], activity
+
+    @functools.cached_property
+    def _trap_costs(self) -> TrapCosts:
+        return trap_costs(self._kernel.programs)
