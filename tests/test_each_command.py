@@ -49,4 +49,5 @@ def test_syscalls():
 
 def test_rss():
     report = report_of("rss", "--stacks", "--", build("growth.c"), "touches")
+    assert_nothing_dropped(report)
     assert held_by(report, "fills_pool")[0] == 13 * 2**20

@@ -19,7 +19,7 @@ from tracer.kernel.tracing import Kernel
 from tracer.rss.investigation import RssInvestigation
 from tracer.rss.pages import attributed_pages, resident_pages
 from tracer.stacks.collector import StackCollector
-from tracer.target.escort import Escort
+from tracer.target.escort import Escort, load_libraries
 from tracer.target.launch import Launch
 from tracer.target.loader import require_64_bit
 from tracer.target.memory import Words
@@ -53,6 +53,8 @@ class FaultsInvestigation(RssInvestigation):
         super().add(process)
 
     def add_launched(self, launch: Launch) -> None:
+        require_64_bit(launch.process)
+        load_libraries(launch.process, launch.tracee)
         self.add(launch.process)
         self._launch = launch
 
@@ -71,6 +73,7 @@ class FaultsInvestigation(RssInvestigation):
             origins = self._tables.origins()
             for heap in due:
                 heap.samples.add(elapsed, heap.sample(*origins))
+        self._tables.sweep()
         self._tables.make_room(sum(usage["blocks"] for usage in self._tables.usage().values()))
         super().poll(elapsed)
 
@@ -101,7 +104,9 @@ class FaultsInvestigation(RssInvestigation):
         """Children are not followed."""
 
     def on_exec(self, process: Process, tracee: Tracee) -> None:
-        """The kernel's event tells of it too."""
+        """Its unwind tables are loaded before it runs, so that no walk has to wait for them."""
+        load_libraries(process, tracee)
+        self._stacks.modules.load_process(process)
 
     def on_exit(self, process: Process, threads: Sequence[Tracee]) -> None:
         self.settle()
