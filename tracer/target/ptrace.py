@@ -2,6 +2,7 @@
 
 import ctypes
 import enum
+import errno
 import os
 import signal
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from tracer.target.x86_64 import Registers
 _ALL_CHILDREN = 0x40000000
 _SYSTEM_CALL_TRAP = signal.SIGTRAP | 0x80
 _MARK_SYSTEM_CALLS = 1
-_NT_X86_XSTATE, _MAX_XSTATE_BYTES = 0x202, 16384
+_NT_PRFPREG, _NT_X86_XSTATE, _MAX_XSTATE_BYTES = 2, 0x202, 16384
 KILL_IF_TRACER_DIES = 1 << 20
 
 
@@ -148,5 +149,11 @@ class Tracee:
     def vector_registers(self) -> bytes:
         area = ctypes.create_string_buffer(_MAX_XSTATE_BYTES)
         span = (ctypes.c_uint64 * 2)(ctypes.addressof(area), len(area))
-        self.request(Request.GETREGSET, ctypes.addressof(span), _NT_X86_XSTATE)
+        try:
+            self.request(Request.GETREGSET, ctypes.addressof(span), _NT_X86_XSTATE)
+        except OSError as error:
+            # A CPU with no XSAVE, as some virtual machines offer, has the SSE registers alone.
+            if error.errno != errno.ENODEV:
+                raise
+            self.request(Request.GETREGSET, ctypes.addressof(span), _NT_PRFPREG)
         return area.raw[: span[1]]
