@@ -43,6 +43,17 @@ def test_growing(name):
     assert rates(GROWING[name]) == pytest.approx(100, rel=0.25)
 
 
+@pytest.mark.parametrize("blocks", [4, 16, 200])
+def test_a_pool_whose_blocks_come_and_go_at_random(blocks):
+    generator, sizes = np.random.default_rng(3), [np.zeros(1000, int)]
+    for _ in range(40):
+        sizes.append(generator.binomial(sizes[-1], 0.5) + generator.poisson(blocks / 2, 1000))
+    times, steady = [t / 4 for t in range(41)], np.array(sizes).T
+    leak = np.linspace(0, 20 * blocks**0.5, 41)
+    assert growth_per_second(times, steady).astype(bool).mean() < 0.01
+    assert growth_per_second(times, steady + leak).astype(bool).mean() > 0.98
+
+
 def test_a_short_trace_tells_nothing():
     assert not growth_per_second([t / 10 for t in range(20)], np.arange(20)[None, :]).any()
 

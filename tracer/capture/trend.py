@@ -12,6 +12,8 @@ LEAST_SECONDS_FOR_VERDICT = 3
 LEAST_SECONDS_FOR_RATE = 5
 _LEAST_STEPS = 3
 _SLOWING = 0.3
+# By chance alone, the floor of a steady pool often rises by once or twice its noise.
+_NOISE_MARGIN = 4
 
 T = TypeVar("T")
 
@@ -20,8 +22,8 @@ def growth_per_second(times: Sequence[float], sizes: NDArray[Any]) -> NDArray[np
     """The rate of each row of `sizes`, or 0 if it is steady.
 
     What counts is the floor: at each time, the least that the size ever is from then on. It must
-    rise in each of the last two quarters, in several steps, by more than the noise above it, and
-    without levelling off.
+    rise in each of the last two quarters, in several steps, by far more than the noise above it,
+    and without levelling off.
     """
     span = times[-1] - times[0] if times else 0
     if span < LEAST_SECONDS_FOR_VERDICT:
@@ -38,7 +40,7 @@ def growth_per_second(times: Sequence[float], sizes: NDArray[Any]) -> NDArray[np
     is_growing = (
         (steps >= _LEAST_STEPS)
         & (third > 0)
-        & (floor[:, marks[2]] - floor[:, marks[0]] > noise)
+        & (floor[:, marks[2]] - floor[:, marks[0]] > _NOISE_MARGIN * noise)
         & (fourth > _SLOWING * np.maximum(second, third))
     )
     # Near its end the floor still holds what is about to be freed, so the slower half counts.
