@@ -72,10 +72,12 @@ class GoHeap:
     def holders(self) -> list[Holder]:
         if not self._reader or self.problem:
             return []
-        groups: dict[tuple[int, ...], tuple[Stack, list[tuple[int, ...]]]] = {}
+        groups: dict[tuple[object, ...], tuple[Stack, list[tuple[int, ...]]]] = {}
         for addresses in self._latest:
             frames = _program_frames(tuple(map(self._reader[0].frame, addresses)))
-            groups.setdefault(tuple(map(id, frames)), (Stack(frames), []))[1].append(addresses)
+            # Calls on one line look alike in a report, so they count as one.
+            lines = tuple([(each.function or each.offset, each.line) for each in frames])
+            groups.setdefault(lines, (Stack(frames), []))[1].append(addresses)
 
         times = [*self._samples.times, self._latest_time]
         series = [

@@ -37,18 +37,17 @@ def _findings(capture: HeapCapture, holders: Sequence[Holder]) -> str:
     heap = [each for each in holders if each.source != "mmap"] or holders
     lost = [each for each in holders if each.lost_count]
     growing = [each for each in holders if each.verdict == "growing"]
+    is_lower_bound = any(each.scan and each.scan.is_lower_bound for each in capture.activity)
     sentences = []
     if lost:
-        least = "at least " * any(
-            each.scan and each.scan.is_lower_bound for each in capture.activity
-        )
+        least = "at least " * is_lower_bound
         total = blocks(sum(e.lost_bytes or 0 for e in lost), sum(e.lost_count or 0 for e in lost))
         rate = _rate(lost, " That grows by {} an hour.")
         sentences.append(
             f"{subject} lost {least}{total} in {span}, {_whence(capture, lost)}.{rate}"
         )
     elif all(each.lost_count == 0 for each in heap):
-        sentences.append(f"Nothing is lost in {subject}.")
+        sentences.append(f"Nothing is {'provably ' * is_lower_bound}lost in {subject}.")
     if growing:
         kept = "is kept, and " if growing[0].lost_count == 0 else ""
         owner = "" if sentences else f" of {subject}"
@@ -56,6 +55,9 @@ def _findings(capture: HeapCapture, holders: Sequence[Holder]) -> str:
         sentences.append(
             f"{amount(growing)}{owner} {kept}keeps growing{rate}, {_whence(capture, growing)}."
         )
+        steady = [each for each in heap if each.verdict == "steady"]
+        if sum(each.bytes for each in steady) > sum(each.bytes for each in growing):
+            sentences.append(f"Another {amount(steady)} is steady.")
     elif not lost and not capture.run.host.name:
         sentences.append(f"{subject} has {amount(heap)} in use, {_whence(capture, heap)}.")
     elif not lost:
