@@ -8,23 +8,23 @@ BPF_F_TABLE("hash", u64, struct heap_level, levels, CAPACITY(16384, 1024), ON_DE
 BPF_F_TABLE("percpu_hash", u64, struct heap_usage, usage, CAPACITY(16384, 1024), ON_DEMAND);
 
 #define EEXIST 17
+#define MAX_VACANCIES_AN_IMAGE 65536
 
-struct heap {
-    struct heap_usage *usage;
-    struct heap_level *level;
-};
-
-static __always_inline bool find_heap(struct heap *heap, u64 image)
+/* An image's counters on this CPU. Its level is made first, and lasts as long as they do. */
+static __always_inline struct heap_usage *usage_of(u64 image)
 {
-    struct heap_usage no_usage = {0};
-    struct heap_level no_level = {0};
+    struct heap_usage *found = usage.lookup(&image);
 
-    heap->usage = usage.lookup_or_try_init(&image, &no_usage);
-    heap->level = levels.lookup_or_try_init(&image, &no_level);
-    if (heap->usage && heap->level)
-        return true;
-    COUNT_DROP(dropped_events);
-    return false;
+    if (!found) {
+        struct heap_usage no_usage = {0};
+        struct heap_level no_level = {0};
+
+        if (levels.lookup_or_try_init(&image, &no_level))
+            found = usage.lookup_or_try_init(&image, &no_usage);
+        if (!found)
+            COUNT_DROP(dropped_events);
+    }
+    return found;
 }
 
 static __always_inline void *second_table(void)
@@ -47,11 +47,11 @@ static __always_inline u64 weight_of(u64 size)
     return rate + size / 2 + size * size / (13 * rate);
 }
 
-static __always_inline void account(struct heap *heap, struct block *block, s64 sign)
+static __always_inline void account(struct heap_usage *used, struct heap_level *level,
+                                    struct block *block, s64 sign)
 {
     u64 key = block->origin;
     struct origin *origin = origins.lookup(&key);
-    struct heap_level *level = heap->level;
     s64 change = sign * weight_of(block->size);
 
     if (origin) {
@@ -62,7 +62,7 @@ static __always_inline void account(struct heap *heap, struct block *block, s64 
         }
         ADD(origin->bytes, change);
     }
-    ADD(heap->usage->blocks, sign);
+    ADD(used->blocks, sign);
     ADD(level->bytes, change);
     if (sign > 0 && level->bytes > level->peak) {
         level->peak = level->bytes;
@@ -70,41 +70,68 @@ static __always_inline void account(struct heap *heap, struct block *block, s64 
     }
 }
 
-static __always_inline bool remove_block(struct heap *heap, struct block_key *key,
+/* Also gives the second table, if there is one and the first lacks the key. */
+static __always_inline struct block *find_entry(struct block_key *key, void **second)
+{
+    struct block *entry = blocks.lookup(key);
+
+    *second = entry ? NULL : second_table();
+    return *second ? bpf_map_lookup_elem(*second, key) : entry;
+}
+
+/* An allocator soon hands an address out again, so some entries are left vacant for that. */
+static __always_inline bool remove_block(struct heap_usage *used, struct block_key *key,
                                          struct block *removed)
 {
-    struct block *block = blocks.lookup(key);
-    void *second = NULL;
+    void *second;
+    struct block *entry = find_entry(key, &second);
+    struct heap_level *level;
 
-    if (!block && (second = second_table()))
-        block = bpf_map_lookup_elem(second, key);
-    if (!block)
+    if (!entry || entry->time == VACANT || !(level = levels.lookup(&key->image)))
         return false;
-    *removed = *block;
-    if (second ? bpf_map_delete_elem(second, key) : blocks.delete(key)) {
+    *removed = *entry;
+    if (level->vacancies < MAX_VACANCIES_AN_IMAGE) {
+        entry->time = VACANT;
+        ADD(level->vacancies, 1);
+    } else if (second ? bpf_map_delete_elem(second, key) : blocks.delete(key)) {
         COUNT_DROP(dropped_events);
         return false;
     }
-    account(heap, removed, -1);
+    account(used, level, removed, -1);
     return true;
 }
 
-static __always_inline void add_block(struct heap *heap, struct block_key *key, struct block *block)
+static __always_inline void add_block(struct heap_usage *used, struct block_key *key,
+                                      struct block *block)
 {
-    void *second = second_table();
-    struct block stale;
+    void *second;
+    struct block *entry = find_entry(key, &second);
+    struct heap_level *level = levels.lookup(&key->image);
 
-    /* The address is in a table already if its block was freed by a path with no probe. */
-    int error = second ? -EEXIST : blocks.insert(key, block);
-    if (error == -EEXIST) {
-        remove_block(heap, key, &stale);
-        error = second ? bpf_map_update_elem(second, key, block, BPF_NOEXIST)
-                       : blocks.insert(key, block);
+    if (!level)
+        return;
+    if (entry) {
+        /* An entry is still in use if its block was freed by a path with no probe. */
+        if (entry->time == VACANT)
+            ADD(level->vacancies, -1);
+        else
+            account(used, level, entry, -1);
+        entry->size = block->size;
+        entry->origin = block->origin;
+        /* Python may be reading, so the entry counts only once it is whole. */
+        asm volatile("" : : : "memory");
+        entry->time = block->time;
+    } else {
+        int error = second ? bpf_map_update_elem(second, key, block, BPF_NOEXIST)
+                           : blocks.insert(key, block);
+
+        /* Two threads can fault on one page together. The first one counts. */
+        if (error && error != -EEXIST)
+            COUNT_DROP(dropped_allocations);
+        if (error)
+            return;
     }
-    if (error)
-        COUNT_DROP(dropped_allocations);
-    else
-        account(heap, block, 1);
+    account(used, level, block, 1);
 }
 
 /* Returns the key of the walk's origin, or 0 if it could not be recorded. */

@@ -9,9 +9,9 @@ int free_chain(struct pt_regs *registers)
 {
     struct process *process = current_process();
     struct pending_call *call = current_call();
-    struct heap heap;
+    struct heap_usage *used;
 
-    if (!process || !call || !find_heap(&heap, process->image))
+    if (!process || !call || !(used = usage_of(process->image)))
         return 0;
 
     struct block_key key = {.image = process->image};
@@ -22,8 +22,8 @@ int free_chain(struct pt_regs *registers)
         key.address = call->chain_next;
         if (!key.address)
             return 0;
-        ADD(heap.usage->frees, 1);
-        remove_block(&heap, &key, &removed);
+        ADD(used->frees, 1);
+        remove_block(used, &key, &removed);
         bpf_probe_read_user(&call->chain_next, 8, (void *)(key.address + call->chain_offset));
     }
     chains.call(registers, 0);

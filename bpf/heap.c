@@ -9,6 +9,7 @@ struct pending_call {
     /* The caller's frame. Its stack pointer is 0 when no call is pending. */
     struct cursor caller;
     struct probe_site site;
+    u64 image;
     u64 size;
     u64 count;
     u64 result_address;
@@ -30,18 +31,18 @@ BPF_F_TABLE("array", u32, u64, distances, DISTANCES, BPF_F_MMAPABLE);
 
 static __always_inline u64 argument(struct pt_regs *registers, u8 offset, u64 otherwise)
 {
-    return offset == NO_REGISTER ? otherwise : read_u64((u64)registers + offset);
+    return offset == NO_REGISTER ? otherwise : register_at(registers, offset);
 }
 
 #define COOKIE(type, context) \
     (((union { u64 word; type value; }){attach_cookie(context)}).value)
 
-static __always_inline void count_trap(struct heap *heap, u8 flags)
+static __always_inline void count_trap(struct heap_usage *used, u8 flags)
 {
     if (flags & SITE_STEPPED)
-        ADD(heap->usage->stepped_traps, 1);
+        ADD(used->stepped_traps, 1);
     else
-        ADD(heap->usage->emulated_traps, 1);
+        ADD(used->emulated_traps, 1);
 }
 
 /* An exception or a longjmp may have left the pending call. While it runs, the top of its stack
@@ -58,8 +59,20 @@ static __always_inline bool is_nested(struct pending_call *outer, u64 sp)
            top == (has_exits ? outer->caller.pc : return_trampoline(current_mm()));
 }
 
+static __always_inline struct pending_call *known_call(void)
+{
+    u32 tid = bpf_get_current_pid_tgid();
+
+    return calls.lookup(&tid);
+}
+
 static __always_inline struct pending_call *current_call(void)
 {
+    struct pending_call *call = known_call();
+
+    if (call)
+        return call;
+
     u32 tid = bpf_get_current_pid_tgid();
     struct pending_call blank = {0};
 
@@ -69,20 +82,20 @@ static __always_inline struct pending_call *current_call(void)
 int on_call(struct pt_regs *registers)
 {
     struct process *process = current_process();
-    struct heap heap;
+    struct heap_usage *used;
 
-    if (!process || !recording() || !find_heap(&heap, process->image))
+    if (!process || !recording() || !(used = usage_of(process->image)))
         return 0;
 
     struct probe_site site = COOKIE(struct probe_site, registers);
     struct block_key old = {argument(registers, site.block_register, 0), process->image};
     struct block removed = {0};
 
-    count_trap(&heap, site.flags);
+    count_trap(used, site.flags);
     if (site.size_register == NO_REGISTER && old.address)
-        ADD(heap.usage->frees, 1);
+        ADD(used->frees, 1);
     /* A block leaves the table before the allocator can hand its address to another thread. */
-    if (site.shape == SHAPE_HEAP && old.address && !remove_block(&heap, &old, &removed))
+    if (site.shape == SHAPE_HEAP && old.address && !remove_block(used, &old, &removed))
         old.address = 0;
     if (site.size_register == NO_REGISTER)
         return 0;
@@ -93,7 +106,7 @@ int on_call(struct pt_regs *registers)
         return 0;
     }
     if (!(site.flags & SITE_HAS_EXITS))
-        ADD(heap.usage->return_traps, 1);
+        ADD(used->return_traps, 1);
     if (is_nested(call, STACK_POINTER(registers)))
         return 0;
 
@@ -102,6 +115,7 @@ int on_call(struct pt_regs *registers)
         bpf_probe_read_user(&call->caller.pc, 8, (void *)call->caller.sp);
     call->caller.sp += 8;
     call->site = site;
+    call->image = old.image;
     call->size = argument(registers, site.size_register, 0);
     call->count = argument(registers, site.count_register, 1);
     call->result_address = argument(registers, site.result_register, 0);
@@ -132,7 +146,7 @@ static __always_inline void send_range(struct pending_call *call, u64 image, u64
 }
 
 /* Returns the size of the new block or anonymous range, or ADDRESS_MAX if there is none. */
-static __always_inline u64 settle(struct heap *heap, struct pending_call *call,
+static __always_inline u64 settle(struct heap_usage *used, struct pending_call *call,
                                   struct block_key *key)
 {
     if (call->site.shape != SHAPE_HEAP) {
@@ -151,13 +165,13 @@ static __always_inline u64 settle(struct heap *heap, struct pending_call *call,
             COUNT_DROP(dropped_allocations);
     }
     if (key->address) {
-        ADD(heap->usage->allocations, 1);
+        ADD(used->allocations, 1);
         return call->size * call->count;
     }
     /* A resize to zero bytes frees the block. Any other failure keeps it. */
     key->address = call->old_address;
     if (key->address && call->size && call->count)
-        add_block(heap, key, &call->old_block);
+        add_block(used, key, &call->old_block);
     return ADDRESS_MAX;
 }
 
@@ -180,23 +194,22 @@ static __always_inline bool is_passed_over(struct pending_call *call, u64 size)
 /* Does not return if it walks the stack. `pc` is the return address, or 0 if the call has it. */
 static __always_inline void call_ended(void *context, u64 caller_sp, u64 pc, u64 result, u8 trap)
 {
-    struct process *process = current_process();
+    struct pending_call *call = known_call();
     struct control *settings = get_control();
-    struct heap heap;
+    struct heap_usage *used;
 
-    if (!process || !settings || !find_heap(&heap, process->image))
+    if (!call || !settings || !(used = usage_of(call->image)))
         return;
 
-    struct pending_call *call = current_call();
-    struct block_key key = {result, process->image};
+    struct block_key key = {result, call->image};
 
     if (!pc)
-        count_trap(&heap, trap);
-    if (!call || call->caller.sp != caller_sp || !pc != !!(call->site.flags & SITE_HAS_EXITS))
+        count_trap(used, trap);
+    if (call->caller.sp != caller_sp || !pc != !!(call->site.flags & SITE_HAS_EXITS))
         return;
     call->caller.sp = 0;
 
-    u64 size = settle(&heap, call, &key);
+    u64 size = settle(used, call, &key);
     if (size == ADDRESS_MAX)
         return;
     if (size < settings->min_size || size > settings->max_size) {
@@ -248,9 +261,9 @@ int on_function_exit(struct pt_regs *registers)
 int walked(void *context)
 {
     struct walk *walk = current_walk();
-    struct heap heap;
+    struct heap_usage *used;
 
-    if (!walk || !find_heap(&heap, walk->purpose))
+    if (!walk || !(used = usage_of(walk->purpose)))
         return 0;
 
     struct block_key key = {walk->notes[NOTE_ADDRESS], walk->purpose};
@@ -258,18 +271,18 @@ int walked(void *context)
 
     block.origin = find_origin(walk, key.image, (u16)walk->notes[NOTE_FUNCTION]);
     if (walk->notes[NOTE_FUNCTION] >> 16 == SHAPE_HEAP) {
-        add_block(&heap, &key, &block);
+        add_block(used, &key, &block);
     } else {
-        struct pending_call *call = current_call();
+        struct pending_call *call = known_call();
 
         /* A key is odd, so 2 is an origin that is unknown. */
         if (call)
             send_range(call, key.image, key.address, block.origin ?: 2);
     }
-    ADD(heap.usage->walks, 1);
-    if (heap.usage->walks % TIME_ONE_WALK_IN == 0) {
-        ADD(heap.usage->timed_walks, 1);
-        ADD(heap.usage->walk_ns, bpf_ktime_get_ns() - block.time);
+    ADD(used->walks, 1);
+    if (used->walks % TIME_ONE_WALK_IN == 0) {
+        ADD(used->timed_walks, 1);
+        ADD(used->walk_ns, bpf_ktime_get_ns() - block.time);
     }
     return 0;
 }

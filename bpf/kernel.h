@@ -51,6 +51,14 @@ static __always_inline u16 read_u16(u64 address)
     return value;
 }
 
+/* A member behind a pointer whose type the verifier knows. It needs no call of a helper. */
+#define MEMBER(type, pointer, offset) (*(type volatile *)((char *)(pointer) + (offset)))
+
+static __always_inline void *typed_current_mm(void)
+{
+    return MEMBER(void *, typed_current_task(), OFFSET_task_struct__mm);
+}
+
 static __always_inline u64 current_mm(void)
 {
     return read_u64(bpf_get_current_task() + OFFSET_task_struct__mm);

@@ -112,9 +112,10 @@ static __always_inline void describe_vma(u64 mm, u64 vma, struct mapping *mappin
 }
 
 /* A number that changes whenever the mappings may have. Kernels before 6.4 keep no such count. */
-static __always_inline u64 mappings_version(u64 mm)
+static __always_inline u64 mappings_version(void *typed_mm)
 {
     if (HAS(OFFSET_mm_struct__mm_lock_seq))
-        return mix(image_of(mm) << 32, read_u32(mm + OFFSET_mm_struct__mm_lock_seq));
+        return mix(MEMBER(u64, typed_mm, IMAGE_OFFSET) << 32,
+                   MEMBER(u32, typed_mm, OFFSET_mm_struct__mm_lock_seq));
     return mix(mix(0, bpf_get_current_pid_tgid()), bpf_ktime_get_ns());
 }

@@ -30,15 +30,15 @@ int walked(void *context)
 {
     struct walk *walk = current_walk();
     struct process *process = current_process();
-    struct heap heap;
+    struct heap_usage *used;
 
-    if (!walk || !process || !find_heap(&heap, process->image))
+    if (!walk || !process || !(used = usage_of(process->image)))
         return 0;
 
     struct block_key key = {walk->notes[0], process->image};
     struct block block = {walk->purpose, bpf_ktime_get_ns(), find_origin(walk, key.image, 0)};
 
-    add_block(&heap, &key, &block);
+    add_block(used, &key, &block);
     return 0;
 }
 

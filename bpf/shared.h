@@ -106,7 +106,7 @@ struct path_names {
 #define MAX_MODULES 16384
 #define MAX_TABLE_WORDS 4194304
 #define MAX_PENDING_REPLAYS 8192
-#define STACK_WINDOW 512
+#define STACK_WINDOW 2048
 
 /* A frame is a module's number, two flags, and an offset in that module's file. */
 #define FRAME_MODULE_SHIFT 50
@@ -236,6 +236,7 @@ struct walk {
     u64 copy_shift;
     u64 survey_rounds;
     u64 window_start;
+    u64 window_size;
     struct stack_event stack;
     u8 window[STACK_WINDOW];
 };
@@ -322,6 +323,9 @@ struct block_key {
     u64 image;
 };
 
+/* The time of an entry whose block has been freed. */
+#define VACANT 0
+
 struct block {
     u64 size;
     u64 time;
@@ -344,6 +348,7 @@ struct heap_level {
     s64 bytes;
     s64 peak;
     u64 peak_time;
+    s64 vacancies;
 };
 
 /* Addresses that were unmapped, and others that were mapped: anonymous ones have an origin. */

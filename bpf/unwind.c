@@ -132,20 +132,27 @@ static __always_inline bool read_stack(struct walk *walk, void *to, u32 size, u6
            !bpf_probe_read_user(to, size, (void *)(address + walk->copy_shift));
 }
 
-/* One read serves several frames. An aligned window never crosses into a missing page. */
+/* A read costs much the same whatever its size, so one serves many frames. It stops at the end of
+ * the page, since the next one may be missing.
+ */
 static __always_inline bool read_return_address(struct walk *walk, u64 address, u64 *value)
 {
-    u64 start = address & ~(STACK_WINDOW - 1ULL);
-
     if (address % 8)
         return false;
-    if (start != walk->window_start) {
-        if (!read_stack(walk, walk->window, STACK_WINDOW, start))
+    if (address - walk->window_start >= walk->window_size) {
+        u64 size = PAGE_SIZE - address % PAGE_SIZE;
+
+        CLAMP(size, STACK_WINDOW);
+        if (!read_stack(walk, walk->window, size, address))
             return false;
-        walk->window_start = start;
+        walk->window_start = address;
+        walk->window_size = size;
     }
-    OPAQUE(address);
-    *value = *(u64 *)(walk->window + (address & (STACK_WINDOW - 8)));
+
+    u64 at = address - walk->window_start;
+
+    OPAQUE(at);
+    *value = *(u64 *)(walk->window + (at & (STACK_WINDOW - 8)));
     return true;
 }
 
@@ -306,9 +313,13 @@ static __always_inline struct walk *current_walk(void)
     return walks.lookup(&tid);
 }
 
+/* The kernel makes a tail call a direct jump if its index is constant. The comment in the assembly
+ * keeps the compiler from merging calls that have different ones.
+ */
 static __always_inline void go_to_stage(void *context, u32 stage)
 {
     stages.call(context, stage);
+    asm volatile("# %0" : : "i"(stage));
 }
 
 static __always_inline void end_walk(void *context, struct walk *walk, u32 end)
@@ -357,16 +368,18 @@ static __always_inline struct walk *start_walk(void)
         if (!walk)
             return NULL;
     }
-    walk->mm = current_mm();
 
-    u64 version = mappings_version(walk->mm);
+    void *mm = typed_current_mm();
+    u64 version = mm ? mappings_version(mm) : 0;
+
     if (version != walk->version) {
+        walk->mm = current_mm();
         walk->version = version;
         walk->span.size = 0;
         walk->trampoline = return_trampoline(walk->mm);
     }
     walk->copy_size = ADDRESS_MAX;
-    walk->window_start = ADDRESS_MAX;
+    walk->window_size = 0;
     walk->stack.id = walk->stack.depth = 0;
     return walk;
 }

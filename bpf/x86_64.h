@@ -14,9 +14,23 @@
 #define RETURN_VALUE(registers) ((registers)->ax)
 
 /* The kernel numbers address spaces for its TLB, and never reuses a number. */
+#define IMAGE_OFFSET (OFFSET_mm_struct__context + OFFSET_mm_context_t__ctx_id)
+
 static __always_inline u64 image_of(u64 mm)
 {
-    return read_u64(mm + OFFSET_mm_struct__context + OFFSET_mm_context_t__ctx_id);
+    return read_u64(mm + IMAGE_OFFSET);
+}
+
+/* The verifier allows a direct load only at a fixed offset, so the usual registers have one. */
+static __always_inline u64 register_at(struct pt_regs *registers, u8 offset)
+{
+    u64 first_argument = registers->di, result = registers->ax;
+
+    OPAQUE(first_argument);
+    OPAQUE(result);
+    if (offset == offsetof(struct pt_regs, di))
+        return first_argument;
+    return offset == offsetof(struct pt_regs, ax) ? result : read_u64((u64)registers + offset);
 }
 
 static __always_inline u64 vdso_of(u64 mm)

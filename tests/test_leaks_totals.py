@@ -74,6 +74,12 @@ def test_threads_that_free_each_others_blocks():
     assert_nothing_dropped(report)
 
 
+def test_addresses_that_are_used_again():
+    report = trace_heap(build("waves.c"))
+    assert held_by(report, "wave") == (101 * (24 + 20 + 100), 303)
+    assert_nothing_dropped(report)
+
+
 def test_two_million_blocks_from_a_hundred_thousand_stacks():
     result = memtrace("leaks", "-T", 1, "--", build("many.c"), 100_003, 20)
     assert "45.8 MiB in 2,000,060 blocks" in result.stdout

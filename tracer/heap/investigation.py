@@ -94,7 +94,7 @@ class HeapInvestigation(Investigation):
         )
         self._usage_time = elapsed
         self._tables.sweep()
-        self._tables.make_room(self._accounts.total("blocks"))
+        self._tables.make_room()
         self._accounts.take_samples()
         for heap in self._heaps.values():
             if heap.guard and (

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tracer.abi import struct
+from tracer.abi import const, struct
 from tracer.errors import MemtraceError
 from tracer.kernel.maps import Map, Records
 from tracer.kernel.tracing import Kernel
@@ -56,7 +56,7 @@ class HeapTables:
             # A struct block is the three words that follow the address in a row.
             return [
                 np.column_stack((keys["address"], values.view(np.uint64).reshape(-1, 3)))[
-                    keys["image"] == image
+                    (keys["image"] == image) & (values["time"] != const.VACANT)
                 ]
                 for keys, values in table.batches(struct.block_key, struct.block)
             ]
@@ -104,8 +104,8 @@ class HeapTables:
             for row, image in enumerate(images.tolist())
         }
 
-    def make_room(self, blocks: int) -> None:
-        if not self._has_grown and blocks > _GROW_AT_SHARE * self._block_maps[0].capacity:
+    def make_room(self) -> None:
+        if not self._has_grown and self._entries() > _GROW_AT_SHARE * self._block_maps[0].capacity:
             self._has_grown = True
             # If there is no memory for it, what does not fit is counted as dropped.
             with contextlib.suppress(MemtraceError):
@@ -122,8 +122,8 @@ class HeapTables:
         images, self._forgotten = self._forgotten, []
         if not images:
             return
-        usage, gone = self.usage(), np.array(images, np.uint64)
-        if any(usage.get(image, NO_USAGE)["blocks"] for image in images):
+        gone = np.array(images, np.uint64)
+        if self._entries(gone):
             for table in self._block_maps:
                 keys, _ = table.read_all(struct.block_key, struct.block)
                 table.delete_all(keys[np.isin(keys["image"], gone)])
@@ -132,6 +132,17 @@ class HeapTables:
         for image in images:
             for name in ("usage", "levels"):
                 self._maps[name].delete(ctypes.c_uint64(image))
+
+    def _entries(self, images: Records | None = None) -> int:
+        """How many the tables of blocks have, in use or vacant: for some images, or in all."""
+        total = 0
+        for name, kind, column in (
+            ("usage", struct.heap_usage, "blocks"),
+            ("levels", struct.heap_level, "vacancies"),
+        ):
+            keys, values = self._maps[name].read_all(ctypes.c_uint64, kind)
+            total += int(values[column][np.isin(keys, keys if images is None else images)].sum())
+        return total
 
     def _time_of(self, key: Any) -> int:
         found = filter(None, (table.get(key, struct.block) for table in self._block_maps))

@@ -74,7 +74,7 @@ class FaultsInvestigation(RssInvestigation):
             for heap in due:
                 heap.samples.add(elapsed, heap.sample(*origins))
         self._tables.sweep()
-        self._tables.make_room(sum(usage["blocks"] for usage in self._tables.usage().values()))
+        self._tables.make_room()
         super().poll(elapsed)
 
     def stop(self) -> None:

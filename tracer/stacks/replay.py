@@ -28,13 +28,12 @@ class Replayer:
         """Takes a struct stack_event on from its cursor. `mappings` hold code, and are sorted."""
         first = min(pages, default=0)
         content = b"".join(pages[address] for address in sorted(pages))
-        # The unwinder reads in aligned windows, and an anonymous mapping is aligned too.
+        # The unwinder reads up to the end of a page, and an anonymous mapping is aligned too.
         with mmap.mmap(-1, len(content) or mmap.PAGESIZE) as copy:
             copy.write(content)
             walk = struct.walk(
                 stack=stack,
                 trampoline=_NO_ADDRESS,
-                window_start=_NO_ADDRESS,
                 is_replay=True,
                 copy_start=first,
                 copy_size=len(content),
