@@ -63,17 +63,15 @@ def run():
     print()
     heading("spin, over 10 s", "calls a second", "memtrace's CPU", "dropped")
     with (
-        Target(build("spins.c"), "thread") as target,
-        Tracer("spin", "--json", "-p", target.pid) as tracer,
+        Target(build("spins.c"), "masks") as one,
+        Target(build("spins.c"), "masks") as other,
+        Tracer("spin", "--json", "-p", one.pid, "-p", other.pid) as tracer,
     ):
-        target.proceed()
+        one.proceed()
+        other.proceed()
         before = cpu_seconds(tracer.pid)
         time.sleep(10)
         share = (cpu_seconds(tracer.pid) - before) / 10
         report = tracer.report()
-    row(
-        "sched_yield",
-        float(report["spins"][0]["per_second"]),
-        f"{share:.1%}",
-        sum(report["dropped"].values()),
-    )
+    rate = float(sum(spin["per_second"] for spin in report["spins"]))
+    row("two loops on sigprocmask", rate, f"{share:.1%}", sum(report["dropped"].values()))

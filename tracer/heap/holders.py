@@ -28,14 +28,16 @@ class Grouping:
     """Some origins, merged by stack: a walk that was finished later has an id of its own."""
 
     def __init__(self, ledger: "Ledger", origins: Records) -> None:
-        self._keys, inverse = np.unique(origins, return_inverse=True)
+        # Neighbouring blocks mostly share their origin, so only the first of each run is sorted.
+        starts = np.flatnonzero(np.diff(origins, prepend=~origins[:1]))
+        self._keys, inverse = np.unique(origins[starts], return_inverse=True)
         described = ledger.describe(self._keys)
         numbers: dict[tuple[int, str | None], int] = {}
         self._group_of_key = np.array(
             [numbers.setdefault((id(stack), name), len(numbers)) for stack, name in described],
             np.int64,
         )
-        self.of_item = self._group_of_key[inverse]
+        self.of_item = self._group_of_key[inverse].repeat(np.diff(starts, append=len(origins)))
         self.groups = list({(id(stack), name): (stack, name) for stack, name in described}.values())
 
     def sums(self, values: Records) -> list[int]:

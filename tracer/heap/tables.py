@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ Usage = dict[str, int]
 NO_USAGE: Usage = {name: 0 for name, _ in struct.heap_usage._fields_}
 
 _SECOND_TABLE_BLOCKS = 2**24
+_COLUMNS = ("size", "time", "origin")
 _GROW_AT_SHARE = 0.7
 _MAX_SINGLE_LOOKUPS = 200_000
 
@@ -52,20 +54,22 @@ class HeapTables:
         self._forgotten: list[int] = []
 
     def blocks(self, image: int) -> Blocks:
-        def rows_of(table: Map) -> list[Records]:
-            # A struct block is the three words that follow the address in a row.
-            return [
-                np.column_stack((keys["address"], values.view(np.uint64).reshape(-1, 3)))[
-                    (keys["image"] == image) & (values["time"] != const.VACANT)
-                ]
-                for keys, values in table.batches(struct.block_key, struct.block)
-            ]
+        """Each batch is sorted while the kernel copies the next. A stable sort then merges them."""
 
-        with ThreadPoolExecutor() as pool:
-            rows = np.concatenate(
-                [part for parts in pool.map(rows_of, self._block_maps) for part in parts]
-            )
-        return Blocks(*np.ascontiguousarray(rows.take(np.argsort(rows[:, 0]), axis=0).T))
+        def sorted_columns(batch: tuple[Records, Records]) -> list[Records]:
+            keys, values = batch
+            rows = np.flatnonzero((keys["image"] == image) & (values["time"] != const.VACANT))
+            rows = rows[np.argsort(keys["address"][rows])]
+            return [keys["address"][rows], *(values[name][rows] for name in _COLUMNS)]
+
+        def runs_of(table: Map) -> list[list[Records]]:
+            return list(pool.map(sorted_columns, table.batches(struct.block_key, struct.block)))
+
+        with ThreadPoolExecutor(4) as pool:
+            runs = chain.from_iterable(pool.map(runs_of, self._block_maps))
+            columns = list(pool.map(np.concatenate, zip(*runs, strict=True)))
+            order = np.argsort(columns[0], kind="stable")
+            return Blocks(*pool.map(lambda column: column.take(order), columns))
 
     def still_held(self, image: int, blocks: Blocks) -> Records:
         """A block with the same address and another time is another block."""
