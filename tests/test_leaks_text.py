@@ -89,6 +89,8 @@ def test_a_terminal_gets_a_status_line():
     [
         ("void std::vector<int, std::allocator<int>>::_M_realloc_insert<int>(int&&)", True),
         ("<alloc::string::String as core::clone::Clone>::clone", True),
+        ("<u64 as core::fmt::Display>::fmt", True),
+        ("<daemon::Job as core::fmt::Display>::fmt", False),
         ("g_malloc0", True),
         ("ClassAd::Insert(std::basic_string<char, std::char_traits<char>> const&)", False),
         ("std::string describe<int>(int)", False),

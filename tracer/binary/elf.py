@@ -12,6 +12,7 @@ import numpy as np
 from elftools.elf.structs import ELFStructs
 
 from tracer.binary.symbols import SymbolTable
+from tracer.libc import memfd_create
 
 MAX_READ_BYTES = 512 * 2**20
 _MAX_HEADERS = 4096
@@ -85,7 +86,7 @@ class ElfFile:
 
     @classmethod
     def from_bytes(cls, content: bytes, path: str) -> "ElfFile":
-        descriptor = os.memfd_create("elf")
+        descriptor = memfd_create("elf")
         os.write(descriptor, content)
         return cls(descriptor, path)
 

@@ -14,6 +14,7 @@ _WRAPPERS = re.compile(
     r"""
       operator\ new.* | _*(GI_+)?(strn?dup|wcsdup|v?asprintf(_chk|_internal)?)
     | <?(std|__gnu_cxx|alloc|core|hashbrown)::.* | __(rust|rdl|rg)_\w*alloc\w* | __rustc::.*
+    | <&?([iuf]\d+|[iu]size|str|char|T)\ as\ (std|alloc|core)::.*
     | g_(try_)?(malloc|realloc|slice_alloc|memdup|strn?dup)\w*
     | (x|z|s|e|ztry|\w+_x?)(malloc|calloc|realloc|zalloc|strn?dup|memdup)(_usable|_internal|2)*
     | _?Py(Mem|Object)_(Raw)?(Malloc|Calloc|Realloc) | sqlite3(Db|Mem)?(Malloc|Realloc)\w*
@@ -21,7 +22,9 @@ _WRAPPERS = re.compile(
     """,
     re.VERBOSE,
 )
-_STANDARD_SOURCES = re.compile(r"/include/c\+\+/|/rustc/|/include/(\w+-\w+-\w+/)?bits/")
+_STANDARD_SOURCES = re.compile(
+    r"/include/c\+\+/|/include/(\w+-\w+-\w+/)?bits/|/rustc/|\blibrary/(core|alloc|std)/src/"
+)
 
 
 def caller_index(stack: Stack) -> int:

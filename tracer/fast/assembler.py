@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tracer.binary.elf import ElfFile
 from tracer.errors import MemtraceError
+from tracer.libc import memfd_create
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,7 @@ def require_assembler() -> str:
 def assemble(source: str, symbols: Mapping[str, int], more_lines: Sequence[str] = ()) -> Code:
     lines = [f".set {name}, {value:#x}" for name, value in symbols.items()]
     text = "\n".join([*lines, Path(__file__).with_name(source).read_text(), *more_lines, ""])
-    output = os.memfd_create("assembled")
+    output = memfd_create("assembled")
     command = [require_assembler(), "--64", "-o", f"/proc/self/fd/{output}"]
     result = subprocess.run(command, input=text, text=True, capture_output=True, pass_fds=[output])
     if result.returncode:

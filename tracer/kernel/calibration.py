@@ -15,8 +15,8 @@ from tracer.cache import cached
 from tracer.errors import MemtraceError
 from tracer.kernel.programs import Programs
 from tracer.kernel.uprobes import Uprobe, attach_uprobes, detach_uprobes
+from tracer.libc import libc, memfd_create, system_call
 from tracer.target.call_numbers import SYSTEM_CALLS
-from tracer.target.libc import libc, system_call
 from tracer.target.x86_64 import EMULATED_FUNCTION, STEPPED_FUNCTION
 
 _CALLS, _ROUNDS = 200, 5
@@ -64,7 +64,7 @@ def _once_a_boot(kind: str, measure: Callable[[], object]) -> bytes:
 def _functions() -> Iterator[tuple[int, int]]:
     """Yields a file of small functions, and the address that it is mapped at."""
     functions = (EMULATED_FUNCTION, EMULATED_FUNCTION, STEPPED_FUNCTION, EMULATED_FUNCTION)
-    with os.fdopen(os.memfd_create("memtrace-calibration"), "wb", 0) as file:
+    with os.fdopen(memfd_create("memtrace-calibration"), "wb", 0) as file:
         size = file.write(b"".join(code.ljust(16, b"\0") for code in functions))
         protection = mmap.PROT_READ | mmap.PROT_EXEC
         base = system_call(

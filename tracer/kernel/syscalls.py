@@ -5,8 +5,8 @@ import enum
 import os
 import struct
 
+from tracer.libc import system_call
 from tracer.target.call_numbers import SYSTEM_CALLS
-from tracer.target.libc import system_call
 
 _PERF_FLAG_FD_CLOEXEC = 8
 _PERF_ATTRIBUTE_BYTES = 112

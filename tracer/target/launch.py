@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from tracer.errors import MemtraceError
+from tracer.libc import pidfd_send_signal
 from tracer.target.process import Process
 from tracer.target.ptrace import KILL_IF_TRACER_DIES, Event, Tracee
 
@@ -61,7 +62,7 @@ class Launch:
         """Asks the command to end, as `timeout` would. Returns whether it is gone."""
         with contextlib.suppress(ProcessLookupError):
             ending = signal.SIGKILL if self._is_held else signal.SIGTERM
-            signal.pidfd_send_signal(self.process.exit_fd, ending)
+            pidfd_send_signal(self.process.exit_fd, ending)
             self.process.wait_for_exit(_GRACE_SECONDS)
         return self.exit_code is not None or self.process.has_exited
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from tracer.libc import system_call
 from tracer.target.call_numbers import SYSTEM_CALLS
-from tracer.target.libc import system_call
 from tracer.target.mappings import Mapping
 from tracer.target.process import Process
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tracer.errors import MemtraceError
+from tracer.libc import pidfd_open
 
 _PF_FORKNOEXEC = 0x00000040
 _PF_KTHREAD = 0x00200000
@@ -108,7 +109,7 @@ class Process:
         self.pid = pid
         self.folder = Path(f"/proc/{pid}")
         # Readable once the process has ended, and never confused by a reused pid.
-        self.exit_fd = os.pidfd_open(pid)
+        self.exit_fd = pidfd_open(pid)
         self.name = self.read_name()
         self.start_time = Stat.read(self.folder).start_time
 

@@ -7,8 +7,8 @@ import os
 import signal
 from dataclasses import dataclass
 
+from tracer.libc import system_call
 from tracer.target.call_numbers import SYSTEM_CALLS
-from tracer.target.libc import system_call
 from tracer.target.x86_64 import Registers
 
 _ALL_CHILDREN = 0x40000000
