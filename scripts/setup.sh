@@ -18,8 +18,9 @@ need_packages() {
         exit 1
     fi
     for package; do
-        dpkg-query -W -f '${db:Status-Status}\n' "$package" 2>/dev/null | grep -qx installed ||
-            missing+=("$package")
+        # Since Debian 13 and Ubuntu 24.04, some libraries' names end in t64.
+        dpkg-query -W -f '${db:Status-Status}\n' "$package" "${package}t64" 2>/dev/null |
+            grep -qx installed || missing+=("$package")
     done
     ((${#missing[@]})) || return 0
     echo "Installing ${missing[*]}" >&2

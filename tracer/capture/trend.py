@@ -46,7 +46,7 @@ def growth_per_second(times: Sequence[float], sizes: NDArray[Any]) -> NDArray[np
     # Near its end the floor still holds what is about to be freed, so the slower half counts.
     recent = (floor[:, -1] - floor[:, half]) / max(times[-1] - times[half], 1e-9)
     rate = np.where(noise > 0, np.minimum(recent, 1.25 * np.maximum(second, third)), recent)
-    return np.where(is_growing, rate, 0)
+    return np.asarray(np.where(is_growing, rate, 0), np.float64)
 
 
 def per_hour(rate: float, times: Sequence[float]) -> int | None:
