@@ -6,6 +6,7 @@ MEMTRACE_TEST_GO may list the `go` commands of more releases, separated by space
 import os
 import random
 from collections import Counter
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,7 @@ from witnesses import pprof_top
 
 from tracer.binary.eh_frame import DAMAGE
 from tracer.binary.elf import ElfFile
-from tracer.golang.function_table import FunctionTable
+from tracer.binary.go_table import FunctionTable
 
 RELEASES = ["go", *os.environ.get("MEMTRACE_TEST_GO", "").split()]
 STRIPPED = ("-ldflags=-s -w",)
@@ -75,7 +76,10 @@ def test_figures_equal_the_programs_own(tmp_path, go, flags):
 @pytest.mark.parametrize("flags", [(), ("-buildmode=pie", "-ldflags=-linkmode=external")], ids=str)
 def test_the_c_heap_of_a_cgo_program(tmp_path, flags):
     report = trace(build_go(flags=flags, cgo=True), tmp_path)
-    assert held_by(report, "leak_in_c") == (101_000, 101)
+    assert (
+        held_by(report, "leak_in_c") == held_by(report, "main._Cfunc_leak_in_c") == (101_000, 101)
+    )
+    assert all(stack["complete"] for stack in stacks_with(report, "leak_in_c"))
     assert flat_bytes(report)["main.(*Task).DeepCopy"] > 50e6
 
 
@@ -112,6 +116,22 @@ def test_profiling_off_is_refused(go):
             ) == (1, True, True)
 
 
+@pytest.mark.parametrize("flags", [(), (*STRIPPED, "-buildmode=pie")], ids=str)
+@pytest.mark.parametrize("go", RELEASES)
+def test_page_faults_have_whole_go_stacks(go, flags):
+    report = report_of("rss", "--stacks", "--", build_go(go, flags, "./unprofiled"))
+    stack = report["stacks"][0]
+    assert functions(stack["frames"])[-5:] == [
+        "main.copyOf",
+        "main.fill",
+        "main.main",
+        "runtime.main",
+        "runtime.goexit",
+    ]
+    assert (stack["complete"], stack["frames"][-5]["inlined"]) == (True, True)
+    assert held_by(report, "main.fill")[0] == pytest.approx(2**25, rel=0.15)
+
+
 def test_a_damaged_table_raises_only_what_is_expected():
     table = ElfFile(os.open(build_go(package="./unprofiled"), os.O_RDONLY), "go").contents(
         ".gopclntab"
@@ -124,8 +144,10 @@ def test_a_damaged_table_raises_only_what_is_expected():
         try:
             damaged = FunctionTable(bytes(data))
             damaged.find("main.main")
+            for function in islice(damaged.framings(), 100):
+                list(function.depths), function.name()
             named += sum(
-                bool(damaged.locate(at, lambda _, size: bytes(size)))
+                bool(list(damaged.locate(at, lambda _, size: bytes(size))))
                 for at in range(0, 400_000, 20_000)
             )
         except DAMAGE:

@@ -5,7 +5,7 @@ import random
 import re
 
 import pytest
-from harness import build, output_of
+from harness import build, build_go, output_of
 
 from tracer.abi import const, struct
 from tracer.binary import eh_frame
@@ -53,6 +53,19 @@ def test_rows_equal_readelfs(name):
                 assert found == expected, row
             checked += 1
     assert checked > 9_900
+
+
+def test_go_rows_equal_the_programs_dwarf():
+    path = build_go(flags=("-ldflags=-compressdwarf=false",), package="./unprofiled")
+    elf = open_elf(path)
+    table, rows, checked = load_table(elf), list(readelf_rows(path)), 0
+    for row in rows:
+        word = table.rule_at(elf.offset_of(int(row["LOC"], 16)))
+        rule = struct.rule.from_buffer_copy(word.to_bytes(8, "little"))
+        if rule.kind == const.RULE_SP:
+            assert f"rsp+{rule.offset}" == row["CFA"], row
+            checked += 1
+    assert checked > 0.98 * len(rows) > 1000
 
 
 def test_a_file_without_section_headers_has_the_same_table():

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 from elftools.elf.structs import ELFStructs
+from numpy.typing import NDArray
 
 from tracer.binary.symbols import SymbolTable
 from tracer.libc import memfd_create
@@ -20,7 +21,7 @@ _MAGIC = b"\x7fELF\x02\x01"
 _PF_X, _PF_W = 1, 2
 _NT_GNU_BUILD_ID = 3
 _RELOCATION = np.dtype([("address", "<u8"), ("type", "<u4"), ("symbol", "<u4"), ("addend", "<i8")])
-_R_64, _R_GLOB_DAT, _R_JUMP_SLOT = 1, 6, 7
+_R_64, _R_GLOB_DAT, _R_JUMP_SLOT, _R_RELATIVE = 1, 6, 7, 8
 
 
 class MalformedElf(Exception):
@@ -110,6 +111,17 @@ class ElfFile:
         """A section's bytes, or none if it is absent or damaged."""
         return self._contents(self.section(name))
 
+    def relocated_words(self, segment: Region) -> NDArray[np.uint64]:
+        """Its aligned words, with the pointers as they would be if it were loaded with no bias."""
+        skipped = -segment.address % 8
+        content = self.read(segment.offset + skipped, (segment.size - skipped) & ~7)
+        words = np.frombuffer(content, np.uint64).copy()
+        entries = self._relocations(".rela.dyn", ".rela")
+        index = (entries["address"] - np.uint64(segment.address + skipped)) // np.uint64(8)
+        applies = (entries["type"] == _R_RELATIVE) & (index < len(words))
+        words[index[applies]] = entries["addend"][applies]
+        return words
+
     def segment(self, kind: str) -> Region | None:
         return next((segment for segment in self.segments if segment.kind == kind), None)
 
@@ -165,8 +177,7 @@ class ElfFile:
     @functools.cached_property
     def imports(self) -> dict[int, str]:
         """The symbol that the loader puts into each slot of the global offset table, or pointer."""
-        relocations = self.contents(".rela.plt") + self.contents(".rela.dyn")
-        entries = np.frombuffer(relocations, _RELOCATION, len(relocations) // _RELOCATION.itemsize)
+        entries = self._relocations(".rela.plt", ".rela.dyn")
         slots = entries[
             np.isin(entries["type"], (_R_64, _R_GLOB_DAT, _R_JUMP_SLOT)) & (entries["addend"] == 0)
         ]
@@ -189,6 +200,10 @@ class ElfFile:
             )
             for h in headers
         ]
+
+    def _relocations(self, *sections: str) -> NDArray[Any]:
+        content = b"".join(map(self.contents, sections))
+        return np.frombuffer(content, _RELOCATION, len(content) // _RELOCATION.itemsize)
 
     def _table(self, layout: Any, offset: int, count: int) -> list[Any]:
         if count > _MAX_HEADERS:

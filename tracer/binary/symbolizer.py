@@ -9,6 +9,7 @@ from typing import Any
 
 from tracer.binary.debug_files import find_debug_file, has_dwarf, mini_debug_file
 from tracer.binary.elf import ElfFile
+from tracer.binary.go_code import GoCode, find_go_code
 from tracer.binary.symbols import Symbol, SymbolTable
 from tracer.capture.stacks import Frame
 
@@ -37,6 +38,10 @@ class Names:
     @functools.cached_property
     def tables(self) -> list[SymbolTable]:
         return [table for table in (self.elf.exports, *(f.symbols for f in self._files)) if table]
+
+    @functools.cached_property
+    def go(self) -> GoCode | None:
+        return find_go_code(self.elf)
 
     def covering(self, address: int) -> Symbol | None:
         return next(filter(None, (table.covering(address) for table in self.tables)), None)
@@ -72,7 +77,7 @@ def name_addresses(
         result = results.get(names) or {"places": [], "readable": {}}
         places = result["places"] or [[]] * len(addresses)
         frames[names] = [
-            _frames(names, *each, result["readable"])
+            _go_frames(names, each[0]) or _frames(names, *each, result["readable"])
             for each in zip(addresses, symbols[names], places, strict=True)
         ]
     return frames
@@ -85,6 +90,25 @@ def readable_name(symbol: str) -> str:
 
 def needs_demangling(symbol: str) -> bool:
     return symbol.startswith(("_Z", "_R")) or "." in symbol
+
+
+def _go_frames(names: Names, code: CodeAddress) -> tuple[Frame, ...]:
+    address, exact = code
+    return tuple(
+        Frame(
+            function,
+            names.module,
+            address,
+            file,
+            line,
+            inlined,
+            build_id=names.elf.build_id,
+            exact=exact,
+        )
+        for function, file, line, inlined in (
+            names.go.places(address - 1 + exact) if names.go else ()
+        )
+    )
 
 
 def _frames(

@@ -23,6 +23,7 @@ _LOADED = re.compile(rb"([\x76\x77])([\x80-\xff]{0,3}[\x00-\x7f])\x06(?:\x23([\x
 _AT_RBP = b"\x76\x00"
 
 
+@functools.lru_cache(maxsize=2**12)
 def pack(kind: int, offset: int = 0, bp: int = 0, bx: int = 0, extra: int = 0) -> int:
     return int.from_bytes(bytes(struct.rule(offset, kind, bp, bx, extra)), "little")
 

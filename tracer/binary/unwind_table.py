@@ -4,13 +4,14 @@ import contextlib
 import functools
 import hashlib
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tracer.abi import BPF_SOURCES, const
-from tracer.binary import cfi, eh_frame
+from tracer.binary import cfi, eh_frame, go_code, go_table
 from tracer.binary import unwind_rules as rules
 from tracer.binary.elf import ElfFile, MalformedElf
 from tracer.cache import cached
@@ -39,20 +40,26 @@ def load_table(elf: ElfFile) -> UnwindTable:
     """Anyone can give a file another's build id, so the key also covers what is parsed."""
     data, address = eh_frame.find_eh_frame(elf)
     code = [segment for segment in elf.segments if segment.is_code]
-    key = f"{elf.build_id}{hashlib.sha256(data).hexdigest()}{address}{code}{elf.entry}{_version()}"
-    packed = cached("unwind", key, lambda: _build(elf, data[:_MAX_EH_FRAME_BYTES], address))
+    digest = hashlib.sha256(data)
+    if go := go_code.find_go_code(elf):
+        digest.update(go.content)
+    key = (
+        f"{elf.build_id}{digest.hexdigest()}{address, go and go.text, code, elf.entry}{_version()}"
+    )
+    packed = cached("unwind", key, lambda: _build(elf, data[:_MAX_EH_FRAME_BYTES], address, go))
     words = np.frombuffer(packed, np.uint64)
     return UnwindTable(int(words[0]), words[1:])
 
 
 @functools.cache
 def _version() -> str:
-    sources = (cfi.__file__, eh_frame.__file__, rules.__file__, __file__, BPF_SOURCES / "shared.h")
+    parsers = (str(each.__file__) for each in (cfi, eh_frame, go_code, go_table, rules))
+    sources = (*parsers, __file__, str(BPF_SOURCES / "shared.h"))
     return hashlib.sha256(b"".join(Path(each).read_bytes() for each in sources)).hexdigest()
 
 
-def _build(elf: ElfFile, data: bytes, address: int) -> bytes:
-    addresses, words = _rows_by_address(elf, data, address)
+def _build(elf: ElfFile, data: bytes, address: int, go: go_code.GoCode | None) -> bytes:
+    addresses, words = _rows_by_address(elf, data, address, go)
     offsets, kept = [np.zeros(1, np.int64)], [np.array([rules.NO_RULE], np.uint64)]
     code = (each for each in elf.segments if each.is_code and each.address < 2**62)
     covered = 0
@@ -74,10 +81,13 @@ def _build(elf: ElfFile, data: bytes, address: int) -> bytes:
 
 
 def _rows_by_address(
-    elf: ElfFile, data: bytes, address: int
+    elf: ElfFile, data: bytes, address: int, go: go_code.GoCode | None
 ) -> tuple[NDArray[np.int64], NDArray[np.uint64]]:
     starts: list[int] = []
     words: list[int] = []
+    for at, rule in islice(go.unwind_rows() if go else (), const.MAX_TABLE_WORDS):
+        starts.append(at)
+        words.append(rule)
     # Many functions have the very same instructions.
     decoded: dict[tuple[eh_frame.Cie, bytes], tuple[list[int], list[int]]] = {}
     covered = 0

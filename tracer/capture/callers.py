@@ -18,7 +18,7 @@ _WRAPPERS = re.compile(
     | g_(try_)?(malloc|realloc|slice_alloc|memdup|strn?dup)\w*
     | (x|z|s|e|ztry|\w+_x?)(malloc|calloc|realloc|zalloc|strn?dup|memdup)(_usable|_internal|2)*
     | _?Py(Mem|Object)_(Raw)?(Malloc|Calloc|Realloc) | sqlite3(Db|Mem)?(Malloc|Realloc)\w*
-    | runtime\.(mallocgc\w*|newobject|newarray|makeslice\w*|growslice|makemap\w*)
+    | (internal/)?runtime[./].* | _cgo_\w+ | [\w./-]+\._Cfunc_\w+
     """,
     re.VERBOSE,
 )

@@ -60,7 +60,7 @@ class GoHeap:
         with contextlib.suppress(OSError):
             try:
                 if not self._reader:
-                    runtime = GoRuntime(self._process, self._program)
+                    runtime = GoRuntime(self._program)
                     self._reader = runtime, GoProfile(self._process, runtime)
                 self._latest, self._rate = self._reader[1].read(), self._reader[1].rate()
                 self._latest_time, self.problem = elapsed, None

@@ -6,10 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 from tracer.abi import const, struct
 from tracer.allocators.search import Allocator, AllocatorChoice, NoAllocator, find_allocators
+from tracer.binary.go_code import is_go
 from tracer.errors import MemtraceError
 from tracer.fast.gate import Gate
 from tracer.golang.heap import GoHeap
-from tracer.golang.runtime import is_go
 from tracer.heap.probes import Probes
 from tracer.heap.tables import HeapTables
 from tracer.heap.traced import TracedHeap
@@ -65,7 +65,8 @@ class Attachment:
             require_64_bit(process)
             process.name = process.read_name()
             allocators = self._find_allocators(heap)
-            self._stacks.modules.load_process(process)
+            if allocators:
+                self._stacks.modules.load_process(process)
         # A call that both sets of probes see is still recorded once.
         if self._kernel.control.has_gate and allocators:
             if not heap.gate or not heap.gate.is_mapped():

@@ -4,6 +4,7 @@ import bisect
 import functools
 import struct
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +14,26 @@ from tracer.binary.eh_frame import read_unsigned
 MAGIC_1_18, MAGIC_1_20 = b"\xf0\xff\xff\xff\0\0\x01\x08", b"\xf1\xff\xff\xff\0\0\x01\x08"
 _PCDATA_INLINE_INDEX, _FUNCDATA_INLINE_TREE = 2, 3
 _NONE = 0xFFFFFFFF
-_MAX_NAME_BYTES, _MAX_ROWS = 4096, 100_000
+_MAX_NAME_BYTES, _MAX_ROWS, _MAX_INLINING = 4096, 100_000, 256
+_IS_TOP_FRAME, _WRITES_SP = 1, 2
+
+
+class Place(NamedTuple):
+    function: str
+    file: str | None
+    line: int | None
+    inlined: bool
+
+
+class Framing(NamedTuple):
+    """How a function uses its stack."""
+
+    code: range
+    name: Callable[[], str]
+    is_outermost: bool
+    switches_stacks: bool
+    # The end of each stretch of its code, and the bytes below the return address there.
+    depths: Iterator[tuple[int, int]]
 
 
 class FunctionTable:
@@ -22,6 +42,7 @@ class FunctionTable:
     def __init__(self, data: bytes) -> None:
         self._data = data
         self._is_old = data.startswith(MAGIC_1_18)
+        self._record_bytes = 40 if self._is_old else 44
         count, *offsets = struct.unpack_from("<8xQ16x5Q", data)
         self._names, self._units, self._files, self._values, self._functions = offsets
         if not 0 < count < len(data) or sorted(offsets) != offsets or offsets[-1] > len(data):
@@ -37,26 +58,39 @@ class FunctionTable:
         )
         return None if number is None else range(self._entries[number], self._entries[number + 1])
 
-    def locate(
-        self, offset: int, read_tree: Callable[[int, int], bytes]
-    ) -> tuple[str, str | None, int | None, bool] | None:
-        """The innermost function there, its file and line, and whether it was inlined."""
+    def locate(self, offset: int, read_tree: Callable[[int, int], bytes]) -> Iterator[Place]:
+        """The function there, then each one that it was inlined into."""
         number = bisect.bisect_right(self._entries, offset) - 1
         if not 0 <= number < len(self._records):
-            return None
+            return
         inside = offset - self._entries[number]
-        name, files, lines, unit = struct.unpack_from(
+        own_name, files, lines, unit = struct.unpack_from(
             "<4xi12xII4xI", self._data, self._records[number]
         )
         indexes, tree = self._inlining(number)
-        index = self._value_at(indexes, inside) if tree != _NONE else -1
-        if index >= 0:
-            name = self._inlined_call(read_tree, tree, index)[0]
-        file, line = None, self._value_at(lines, inside)
-        if (file_number := self._value_at(files, inside)) >= 0:
-            (at,) = struct.unpack_from("<I", self._data, self._units + 4 * (unit + file_number))
-            file = None if at == _NONE else self._string(self._files + at)
-        return self._string(self._names + name), file, line if line > 0 else None, index >= 0
+        for _ in range(_MAX_INLINING):
+            index = self._value_at(indexes, inside) if tree != _NONE else -1
+            file, line, name = None, self._value_at(lines, inside), own_name
+            if (file_number := self._value_at(files, inside)) >= 0:
+                (at,) = struct.unpack_from("<I", self._data, self._units + 4 * (unit + file_number))
+                file = None if at == _NONE else self._string(self._files + at)
+            if index >= 0:
+                name, inside = self._inlined_call(read_tree, tree, index)
+            yield Place(self._string(self._names + name), file, max(line, 0) or None, index >= 0)
+            if index < 0:
+                return
+
+    def framings(self) -> Iterator[Framing]:
+        for number, record in enumerate(self._records):
+            name, depths = struct.unpack_from("<4xi8xI", self._data, record)
+            flags = self._data[record + self._record_bytes - 3]
+            yield Framing(
+                range(self._entries[number], self._entries[number + 1]),
+                functools.partial(self._string, self._names + name),
+                bool(flags & _IS_TOP_FRAME),
+                bool(flags & _WRITES_SP),
+                self._rows(depths),
+            )
 
     def fits_trees(self, read_tree: Callable[[int, int], bytes]) -> bool:
         """Whether the inlined calls read that way have real names, and lie in their functions."""
@@ -82,7 +116,7 @@ class FunctionTable:
     def _inlining(self, number: int) -> tuple[int, int]:
         """Where a function's table of inlining indexes is, and its tree of inlined calls."""
         record = self._records[number]
-        end = record + (40 if self._is_old else 44)
+        end = record + self._record_bytes
         (tables,) = struct.unpack_from("<I", self._data, record + 28)
         if tables <= _PCDATA_INLINE_INDEX or self._data[end - 1] <= _FUNCDATA_INLINE_TREE:
             return 0, _NONE
@@ -103,7 +137,7 @@ class FunctionTable:
 
     def _value_at(self, table: int, offset: int) -> int:
         if table not in self._decoded:
-            rows = list(self._rows(table)) if table else []
+            rows = list(self._rows(table))
             self._decoded[table] = [end for end, _ in rows], [value for _, value in rows]
         ends, values = self._decoded[table]
         index = bisect.bisect_right(ends, offset)
@@ -112,7 +146,7 @@ class FunctionTable:
     def _rows(self, table: int) -> Iterator[tuple[int, int]]:
         """Pairs of a zigzag change of the value, and the length of code that it holds for."""
         at, end, value = self._values + table, 0, -1
-        for row in range(_MAX_ROWS):
+        for row in range(_MAX_ROWS if table else 0):
             change, at = read_unsigned(self._data, at)
             if not change and row:
                 return
