@@ -52,10 +52,11 @@ def self_timed(target):
 def megabytes_used(pid):
     """Resident memory, and that of the BPF maps which the process holds."""
     resident = int(read_status(Path(f"/proc/{pid}"))["VmRSS"].split()[0]) * 1024
-    infos = (each.read_text() for each in Path(f"/proc/{pid}/fdinfo").iterdir())
-    maps = {
-        m[2]: int(m[1]) for i in infos if (m := re.search(r"memlock:\s*(\d+)\s+map_id:(.*)", i))
-    }
+    maps = {}
+    for descriptor in Path(f"/proc/{pid}/fdinfo").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if found := re.search(r"memlock:\s*(\d+)\s+map_id:(.*)", descriptor.read_text()):
+                maps[found[2]] = int(found[1])
     return (resident + sum(maps.values())) / 1e6
 
 
