@@ -178,9 +178,9 @@ class ElfFile:
     def imports(self) -> dict[int, str]:
         """The symbol that the loader puts into each slot of the global offset table, or pointer."""
         entries = self._relocations(".rela.plt", ".rela.dyn")
-        slots = entries[
-            np.isin(entries["type"], (_R_64, _R_GLOB_DAT, _R_JUMP_SLOT)) & (entries["addend"] == 0)
-        ]
+        # The loader ignores the addend of a slot. With `-z mark-plt`, it marks the slot's stub.
+        is_slot = np.isin(entries["type"], (_R_GLOB_DAT, _R_JUMP_SLOT))
+        slots = entries[is_slot | (entries["type"] == _R_64) & (entries["addend"] == 0)]
         names = self.exports.names_of(slots["symbol"])
         return dict(zip(slots["address"].tolist(), names, strict=True))
 

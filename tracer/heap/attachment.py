@@ -72,6 +72,7 @@ class Attachment:
             if not heap.gate or not heap.gate.is_mapped():
                 self._close_gate(heap)
                 heap.gate = Gate(process, allocators, self._kernel.control.sample_rate, held)
+            heap.is_gated = True
             links = self.probes.attach_gate(process, heap.gate, allocators[0].name)
         else:
             links = self.probes.attach(process, allocators)

@@ -41,6 +41,8 @@ class TracedHeap:
     allocators: list[Allocator] = field(default_factory=list)
     go: GoHeap | None = None
     gate: Gate | None = None
+    # This stays set when the gate is closed.
+    is_gated: bool = False
     links: list[int] = field(default_factory=list)
     # Whether the probes go on firing after the exit of the thread that they are bound to.
     outlasts_anchor: bool = False
@@ -63,7 +65,7 @@ class TracedHeap:
 
     @property
     def may_miss_frees(self) -> bool:
-        return bool(self.gate or self.complete_since or self.is_blind)
+        return bool(self.is_gated or self.complete_since or self.is_blind)
 
     def enter_image(self, image: int) -> None:
         self.image, self.ranges, self.complete_since = image, Ranges(), 0
