@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from ctypes.util import find_library
 from pathlib import Path
 
 from tracer.target.mappings import read_mappings
@@ -27,6 +28,12 @@ NOBODY = [
     "--inh-caps=+dac_read_search",
     "--ambient-caps=+dac_read_search",
 ]
+PRELOADS = {
+    "glibc": "",
+    "jemalloc": find_library("jemalloc"),
+    "tcmalloc": find_library("tcmalloc_minimal"),
+    "mimalloc": find_library("mimalloc"),
+}
 # Programs that drop their privileges must still be able to read their own files.
 BUILDS = Path(tempfile.mkdtemp(prefix="memtrace-tests-"))
 BUILDS.chmod(0o755)

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from harness import (
+    PRELOADS,
     Running,
     Target,
     Tracer,
@@ -23,13 +24,13 @@ from harness import (
 )
 from stress import attach_and_kill, gates
 
+from tracer.binary.elf import ElfFile
 from tracer.capture.sampling import chance, sample_distances
 from tracer.target.loader import loaded_objects
 from tracer.target.process import Process, read_status
 
 HOLDERS = ("small_and_large_in_turn", "by_new", "by_realloc", "loses", "plugin_work")
 EXACT = 102_400_000
-PRELOADS = ["", "libjemalloc.so.2", "libtcmalloc_minimal.so.4", "libmimalloc.so.2"]
 
 
 def plugin():
@@ -56,7 +57,7 @@ def assert_estimates(report):
 
 @pytest.mark.parametrize("preload", PRELOADS)
 def test_estimates_through_the_gate(preload):
-    environment = os.environ | {"LD_PRELOAD": preload}
+    environment = os.environ | {"LD_PRELOAD": PRELOADS[preload]}
     assert_estimates(
         trace_heap(
             build("sampled.cpp", "-Wl,-z,now"),
@@ -74,6 +75,16 @@ def test_estimates_for_a_launched_command_with_lazy_binding():
     )
 
 
+def test_a_slot_whose_relocation_marks_its_stub_is_found():
+    content = bytearray(build("family.c").read_bytes())
+    plain = ElfFile.from_bytes(bytes(content), "plain")
+    table = plain.section(".rela.plt")
+    for addend in range(table.offset + 16, table.offset + table.size, 24):
+        content[addend] = 0x20
+    assert "malloc" in plain.imports.values()
+    assert ElfFile.from_bytes(bytes(content), "marked").imports == plain.imports
+
+
 def test_estimates_in_the_kernel():
     options = ("--sample", "32k", "--max-overhead", "off")
     assert_estimates(trace_heap(build("sampled.cpp"), plugin(), options=options))
@@ -86,7 +97,7 @@ def test_a_free_that_goes_around_the_gate_is_no_leak(options):
 
 
 def test_under_another_allocator_such_a_free_rules_out_lost():
-    environment = os.environ | {"LD_PRELOAD": PRELOADS[1]}
+    environment = os.environ | {"LD_PRELOAD": PRELOADS["jemalloc"]}
     report = trace_heap(
         build("sampled.cpp"), plugin(), "bypass", options=("--fast",), env=environment
     )
@@ -148,7 +159,7 @@ def test_refusals_touch_nothing():
             )
 
 
-@pytest.mark.parametrize("preload", PRELOADS[:2])
+@pytest.mark.parametrize("preload", [PRELOADS["glibc"], PRELOADS["jemalloc"]])
 def test_a_target_outlives_tracers_that_are_killed(preload):
     with Target(build("busy.cpp"), plugin(), env=os.environ | {"LD_PRELOAD": preload}) as target:
         attach_and_kill(target.pid, 12, 14, lambda: target.proceed("alive"))
@@ -168,10 +179,15 @@ def counted(*arguments):
 Tracee.request = counted
 main()
 """
-SLEEPER = (
-    "import ctypes, time; print('ready', flush=True); start = time.time(); result = "
-    "ctypes.CDLL(None).usleep(1500000); print(result, 1.5 <= time.time() - start < 1.8)"
-)
+SLEEPER = """
+import ctypes, select, time
+print("ready")
+results = set()
+while not select.select([0], [], [], 0)[0]:
+    start = time.time()
+    results.add((ctypes.CDLL(None).usleep(1500000), 1.5 <= time.time() - start < 1.8))
+print(results)
+"""
 
 
 @pytest.mark.parametrize("requests", [0, 2, 4, 5, 6, 9, 14, 19, 24, 29, 999])
@@ -196,7 +212,7 @@ def test_a_death_at_each_step_of_the_injection(requests):
             )
             assert output_of(*command).returncode == (0 if requests == 999 else -signal.SIGKILL)
         busy.proceed("alive")
-        assert (sleeper.line(), busy.finish()) == ("0 True", 0)
+        assert (sleeper.proceed(), busy.finish()) == ("{(0, True)}", 0)
 
 
 def test_the_estimate_has_no_bias():

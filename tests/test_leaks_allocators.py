@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 from harness import (
+    PRELOADS,
     assert_nothing_dropped,
     build,
     functions,
@@ -18,12 +19,6 @@ from harness import (
 from tracer.abi import const, struct
 from tracer.heap.ranges import Ranges
 
-PRELOADS = {
-    "glibc": "",
-    "jemalloc": "libjemalloc.so.2",
-    "tcmalloc": "libtcmalloc_minimal.so.4",
-    "mimalloc": "libmimalloc.so.2",
-}
 OPERATORS = {
     "by_new": 8,
     "by_new_array": 5000,

@@ -22,6 +22,7 @@ from harness import (
 )
 
 from tracer.spins.loops import shortest_period
+from tracer.target.process import Process
 
 
 def spin_of(how):
@@ -136,7 +137,10 @@ def test_a_ruby_child_that_loops_before_exec():
         child = int(parent.proceed())
         tracer.wait_for_finding()
         (spin,) = tracer.report()["spins"]
-    assert (spin["pid"], spin["kind"], spin["sigterm"]) == (child, "syscall", "blocked")
+        # From Ruby 3.3, the child has a timer thread, and that would take the signal.
+        fate = "blocked" if len(Process(child).threads()) == 1 else "caught"
+    assert (spin["pid"], spin["kind"], spin["sigterm"]) == (child, "syscall", fate)
+    assert "SIGTERM" in spin["blocked_signals"]
     assert spin["cycle"][0].startswith("rt_sigprocmask(SIG_BLOCK, ")
     assert spin["waiters"][0]["pid"] == parent.pid
     assert any(frame["module"].startswith("libruby") for frame in spin["fork_frames"])

@@ -32,10 +32,12 @@ PARTLY_DECODED = {"ioctl", "getrandom", "statx", "statfs", "fstatfs", "uname", "
 PARTLY_DECODED |= {
     "getgroups",
     "futex",
+    "prctl",
     "sched_getaffinity",
     "rt_sigreturn",
     "sigaltstack",
     "lgetxattr",
+    "llistxattr",
     "getxattr",
 }
 RETURNS_A_PID = {"clone", "vfork", "wait4", "getpid", "getppid", "set_tid_address", "getpgrp"}
@@ -46,6 +48,8 @@ def normal_form(line):
     name = line.partition("(")[0]
     line = re.sub(r"<(?:[^<>]|->)*>(?=[,)\]]|$)| /\*.*?\*/|(?<=[A-Z]) \([A-Z][^)]*\)$", "", line)
     line = re.sub(r"\) += ", ") = ", re.sub(r"0x[0-9a-f]{9,}", "ADDRESS", line))
+    # A newer strace prints epoll's data as one number.
+    line = re.sub(r"data=\{u32=\d+, u64=(\d+)}", lambda found: f"data={int(found[1]):#x}", line)
     call, _, result = line.rpartition(" = ")
     if name in ("read", "write", "pread64", "sendto", "recvfrom"):
         call = re.sub(r'"(?:[^"\\]|\\.)*"(\.\.\.)?|ADDRESS', "...", call)
@@ -132,8 +136,9 @@ def test_stacks_and_a_descriptor_closed_twice(tmp_path):
     assert functions(listen["frames"])[:3] == ["listen", "use_sockets", "main"]
     (twice,) = report["double_closes"]
     assert (twice["descriptors"], twice["count"]) == ([3], 13)
-    assert functions(twice["first_frames"])[1:3] == ["close_connection", "finish_job"]
-    assert functions(twice["second_frames"])[1:3] == ["finish_job", "main"]
+    first, second = (functions(twice[key]) for key in ("first_frames", "second_frames"))
+    assert first[first.index("close") + 1 :][:2] == ["close_connection", "finish_job"]
+    assert second[second.index("close") + 1 :][:2] == ["finish_job", "main"]
 
 
 def test_the_summary_equals_straces(tmp_path):

@@ -2,16 +2,12 @@
 
 import os
 
-from harness import build
+from harness import PRELOADS, build
 
 from benchmarks.heap import memtrace, pair_time
 from benchmarks.measure import heading, memleak, row
 
-LIBRARIES = {
-    "jemalloc": "libjemalloc.so.2",
-    "tcmalloc": "libtcmalloc_minimal.so.4",
-    "mimalloc": "libmimalloc.so.2",
-}
+LIBRARIES = {name: library for name, library in PRELOADS.items() if library}
 
 
 def run():

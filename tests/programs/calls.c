@@ -123,7 +123,8 @@ int main(int argc, char **argv)
     }
     if (argc > 2 || chdir(argv[1]))
         return 0;
-    for (int job = 0; job < 13; job++)
+    /* An unrolled loop would make several stacks of this one. */
+    for (volatile int job = 0; job < 13; job++)
         finish_job();
     use_files();
     use_sockets();

@@ -103,7 +103,8 @@ NOINLINE static void switch_to_local_stack(void)
     coroutine.uc_stack = (stack_t){stack, 0, sizeof stack};
     makecontext(&coroutine, be_done, 0);
     sigaltstack(&coroutine.uc_stack, NULL);
-    sigaction(SIGUSR1, &(struct sigaction){.sa_handler = be_done, .sa_flags = SA_ONSTACK}, NULL);
+    struct sigaction action = {.sa_handler = (void (*)(int))be_done, .sa_flags = SA_ONSTACK};
+    sigaction(SIGUSR1, &action, NULL);
     hold_and_switch();
     keep(stack);
 }
