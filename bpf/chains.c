@@ -1,7 +1,9 @@
 /* The probe on GLib's g_slice_free_chain_with_offset, which frees a whole linked list. */
 
-/* With the 32 tail calls that the kernel allows, this bounds the list at 131,072 links. */
-#define LINKS_PER_CALL 4096
+/* The verifier of Linux 6.1 follows at most 8,192 branches in a row. With the 32 tail calls that
+ * the kernel allows, this bounds the list at 16,384 links.
+ */
+#define LINKS_PER_CALL 512
 
 BPF_PROG_ARRAY(chains, 1);
 

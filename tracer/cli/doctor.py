@@ -49,7 +49,8 @@ def _try_probes() -> Iterator[tuple[str, str]]:
 
     with contextlib.closing(Kernel(HEAP_FILES)) as kernel:
         programs = kernel.programs
-        programs.load("on_return", PERF_UPROBE)
+        for name in ("on_call", "on_return", "on_function_exit", "on_free_chain"):
+            programs.load(name, PERF_UPROBE)
         programs.attach_tracepoint("sched_process_exit", "on_exit")
         yield "ok", "the programs compile, pass the verifier and attach"
         try:
