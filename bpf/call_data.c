@@ -53,10 +53,13 @@ static __always_inline bool save_bytes(struct call *call, u8 slot, u8 kind, u64 
 static __always_inline bool save_string(struct call *call, u8 slot, u64 address, const u32 limit)
 {
     struct item *item = open_item(call, slot, ITEM_BEFORE);
-    long length = item ? bpf_probe_read_user_str(item + 1, limit + 2, (void *)address) : 0;
+    long length = item ? bpf_probe_read_user_str(item + 1, limit + 2, (void *)address) : -1;
 
-    if (length <= 0)
+    if (length < 0)
         return false;
+    /* Linux 6.1 copies the NUL of an empty string, and does not count it. */
+    if (!length)
+        length = 1;
     close_item(call, item, length == limit + 2 ? limit : length);
     return true;
 }
