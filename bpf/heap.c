@@ -291,8 +291,9 @@ int on_fork(struct bpf_raw_tracepoint_args *context)
 {
     u64 child = context->args[1];
 
-    /* A child with memory of its own has a copy of the breakpoints. */
-    if (current_process() && read_u64(child + OFFSET_task_struct__mm) != current_mm()) {
+    /* A new process, unlike a thread, is not traced, and may have a copy of the breakpoints. */
+    if (current_process() &&
+        read_u32(child + OFFSET_task_struct__tgid) != bpf_get_current_pid_tgid() >> 32) {
         struct event fork = new_event(EVENT_FORK);
 
         fork.tid = visible_id(child);

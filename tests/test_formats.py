@@ -125,3 +125,9 @@ def test_the_page_in_a_browser_with_a_hostile_name(tmp_path):
     assert (found["matches"], found["lost"] != found["kept"]) == ("Matches: 9.9 KiB", True)
     assert found["wide"] > 2 * found["narrow"]
     assert page.stat().st_size < 2**20
+
+
+def test_a_filter_is_never_mistaken_for_an_all_clear(capture):
+    result = memtrace("report", capture, "--focus", "no such function", "--check")
+    assert (result.returncode, result.stdout, "check its" in result.stderr) == (1, "", True)
+    assert memtrace("report", capture, "--ignore", ".").stdout.startswith("--focus and --ignore")

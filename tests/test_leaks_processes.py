@@ -10,8 +10,10 @@ from harness import (
     Target,
     Tracer,
     build,
+    example,
     held_by,
     libc_code,
+    memtrace,
     report_of,
     stacks_with,
     trace_heap,
@@ -93,3 +95,13 @@ def test_several_processes_give_one_report(tmp_path):
     found = {stack["pid"]: (stack["bytes"], stack["complete"]) for stack in report["stacks"]}
     assert found == {first.pid: (10100, True), second.pid: (10100, True)}
     assert shown.count(f"== {prefix}-") == 2
+
+
+def test_a_wrappers_child_is_mentioned_and_ended():
+    script = f"{example('leaky_daemon.c')}; true"
+    # This returns only once nothing holds the command's output open.
+    result = memtrace("leaks", "-d", 1, "-i", 0.6, "--", "sh", "-c", script, timeout=30)
+    early, _, final = " ".join(result.stdout.split()).partition("Next: ")
+    assert "That leaves out 1 child: -f traces those." in final
+    assert "only the final report is scanned" in early
+    assert "only the final report is scanned" not in final

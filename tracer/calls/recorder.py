@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import os
 import time
 from collections.abc import Collection, Sequence
 from dataclasses import replace
@@ -17,7 +16,7 @@ from tracer.kernel.tracing import Kernel
 from tracer.session.investigation import Investigation
 from tracer.stacks.collector import StackCollector
 from tracer.target.loader import require_64_bit
-from tracer.target.process import Process, Stat, children_by_parent
+from tracer.target.process import Process, Stat, descendants
 
 _FILES = ("known_stacks.c", "call_data.c", "recorder.c", "family.c")
 _POLL_SECONDS = 0.1
@@ -114,15 +113,10 @@ class Recording(Investigation):
         """From now on the kernel follows forks. This repeats until it has missed none."""
         found = True
         while found:
-            found, children = False, children_by_parent()
-            pending = [(root.pid, 0)]
-            for parent, generation in pending:
-                for pid in children.get(parent, ()):
-                    # memtrace may itself descend from the target, as from sshd.
-                    if pid != os.getpid():
-                        pending.append((pid, generation + 1))
-                        with contextlib.suppress(OSError):
-                            found |= self._adopt(Process(pid), root.pid, parent, generation + 1)
+            found = False
+            for pid, parent, generation in descendants(root.pid):
+                with contextlib.suppress(OSError):
+                    found |= self._adopt(Process(pid), root.pid, parent, generation)
 
     def _adopt(self, process: Process, root: int, parent: int, generation: int) -> bool:
         if self.kernel.traced(process):

@@ -9,8 +9,8 @@ from tracer.capture.children import ForksCapture, SpinsCapture
 from tracer.capture.findings import Capture
 from tracer.capture.heap import HeapCapture
 from tracer.capture.rss import RssCapture
+from tracer.capture.run import Filtered
 from tracer.capture.stacks import Stack
-from tracer.units import counted
 
 
 def filtered(
@@ -18,7 +18,7 @@ def filtered(
 ) -> Capture:
     if not (focus or ignore):
         return capture
-    left_out = 0
+    left_out = kept = 0
 
     @functools.cache
     def is_match(pattern: re.Pattern[str], text: str) -> bool:
@@ -31,9 +31,9 @@ def filtered(
         )
 
     def passes(stack: Stack | None) -> bool:
-        nonlocal left_out
+        nonlocal left_out, kept
         is_kept = (not focus or has(stack, focus)) and not (ignore and has(stack, ignore))
-        left_out += not is_kept
+        left_out, kept = left_out + (not is_kept), kept + is_kept
         return is_kept
 
     match capture:
@@ -45,5 +45,6 @@ def filtered(
             capture = replace(capture, spins=tuple(e for e in capture.spins if passes(e.stack)))
         case CallsCapture():
             capture = replace(capture, calls=tuple(e for e in capture.calls if passes(e.stack)))
-    note = f"--focus and --ignore leave out {counted(left_out, 'stack')}."
-    return replace(capture, run=replace(capture.run, notes=(*capture.run.notes, note)))
+    counts = Filtered(kept, left_out)
+    run = replace(capture.run, notes=(*capture.run.notes, str(counts)), filtered=counts)
+    return replace(capture, run=run)

@@ -112,6 +112,8 @@ class HeapActivity:
     history: tuple[Moment, ...] = ()
     # Completes "The Go heap cannot be read, because ...".
     go_problem: str | None = None
+    # The processes that it started, with no -f.
+    untraced_children: int = 0
 
 
 @dataclass(frozen=True)

@@ -35,6 +35,18 @@ class Host:
 
 
 @dataclass(frozen=True)
+class Filtered:
+    """How many stacks passed --focus and --ignore, and how many did not."""
+
+    kept: int
+    left_out: int
+
+    def __str__(self) -> str:
+        total = self.kept + self.left_out
+        return f"--focus and --ignore leave out {self.left_out:,} of {total:,} stacks."
+
+
+@dataclass(frozen=True)
 class Run:
     # Seconds since the Unix epoch.
     started: float
@@ -44,6 +56,7 @@ class Run:
     dropped: Dropped = Dropped()
     # What the reader must know to trust the report, as sentences.
     notes: tuple[str, ...] = ()
+    filtered: Filtered | None = None
 
     def process(self, pid: int) -> ProcessInfo:
         return next((each for each in self.processes if each.pid == pid), ProcessInfo(pid, "?"))

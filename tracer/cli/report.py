@@ -32,6 +32,11 @@ def report(file: Path, **values: Any) -> None:
 
     options = ReadOptions(**values)
     capture = options.read(file)
+    if options.focus and (counts := capture.run.filtered) and counts.left_out and not counts.kept:
+        raise MemtraceError(
+            f"{counts} Nothing is left to report on.",
+            "--focus takes a regular expression for a function or a module: check its spelling.",
+        )
     try:
         options.write(_render(capture, options.format, options.view), [file])
     except DAMAGE as error:
@@ -41,6 +46,7 @@ def report(file: Path, **values: Any) -> None:
 
 
 def _render(capture: "Capture", form: str, view: "View") -> Iterable[str | bytes]:
+    from tracer.capture.rss import RssCapture
     from tracer.render import html_report, json_report, pprof, top
     from tracer.render.profile import profile_of
     from tracer.render.report import text_report
@@ -50,8 +56,11 @@ def _render(capture: "Capture", form: str, view: "View") -> Iterable[str | bytes
     if form in ("text", "html"):
         return [(text_report if form == "text" else html_report.html_report)(capture, view)]
     profile = profile_of(capture)
-    if not profile.stacks and profile.unit == "calls":
-        raise MemtraceError("This capture has no stacks.", "Save it with -k, or use --format text.")
+    is_plain_rss = isinstance(capture, RssCapture) and not capture.has_stacks
+    if is_plain_rss or (not profile.stacks and profile.unit == "calls"):
+        raise MemtraceError(
+            "This capture has no stacks.", "Save it with --stacks, or use --format text."
+        )
     if form == "pprof":
         return [pprof.pprof_bytes(profile, capture.run)]
     return [top.top_table(profile, view.top) if form == "top" else top.folded_stacks(profile)]

@@ -94,6 +94,7 @@ class Accounts:
         shown, young = is_held & (blocks.time <= newest), is_held & (blocks.time > newest)
         holders = ledger.heap_holders(blocks, shown, now, listed=options.list_blocks, rate=rate)
         young_scale = 1 / chance(blocks.size[young], rate) if rate else np.ones(young.sum())
+        is_over = self.stopped_at or has_exited or heap.not_scanned
         allocators = [go, *(each for each in heap.allocators if each.name)]
         activity = HeapActivity(
             heap.process.pid,
@@ -104,9 +105,10 @@ class Accounts:
             young_bytes=round((blocks.size[young] * young_scale).sum()),
             young_count=round(young_scale.sum()),
             scan=heap.reachability.scan if heap.reachability else None,
-            not_scanned=heap.not_scanned,
+            not_scanned=heap.not_scanned if is_over else "only the final report is scanned",
             peak=ledger.peak(self._tables.level(heap.image), self.started_at),
             history=heap.moments(ledger.last_sample),
+            untraced_children=0 if options.follow else heap.children,
             go_problem=heap.go.problem if heap.go else None,
         )
         return [*(go.holders() if go else ()), *holders, *ledger.mapping_holders(newest)], activity

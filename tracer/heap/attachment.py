@@ -186,6 +186,8 @@ class Attachment:
     def _on_fork(self, record: bytes) -> None:
         event = struct.event.from_buffer_copy(record)
         self._forks[event.tid] = time.monotonic() + _SWEEP_SECONDS, event.pid
+        if heap := self.heaps.get(event.pid):
+            heap.children += 1
 
     def _on_range(self, record: bytes) -> None:
         event = struct.range_event.from_buffer_copy(record)

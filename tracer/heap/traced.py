@@ -49,6 +49,7 @@ class TracedHeap:
     # Whether they have fallen silent for good, and when they last came back after a silence.
     is_blind: bool = False
     complete_since: int = 0
+    children: int = 0
     usage: Usage = field(default_factory=NO_USAGE.copy)
     ranges: Ranges = field(default_factory=Ranges)
     samples: Series[Sample] = field(default_factory=lambda: Series(_FIRST_SAMPLE_SECONDS))

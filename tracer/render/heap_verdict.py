@@ -6,7 +6,7 @@ from tracer.capture.heap import HeapCapture, Holder
 from tracer.capture.trend import LEAST_SECONDS_FOR_VERDICT
 from tracer.render.heap_facts import amount, blocks, caller_of
 from tracer.render.text import subject_of
-from tracer.units import format_duration, format_size
+from tracer.units import counted, format_duration, format_size
 
 
 def verdict(capture: HeapCapture, holders: Sequence[Holder]) -> str:
@@ -17,11 +17,14 @@ def verdict(capture: HeapCapture, holders: Sequence[Holder]) -> str:
         for each in capture.activity
         if each.go_problem
     ]
+    sentences = [*problems, _findings(capture, holders)]
     if any(each.error_bytes is not None for each in holders):
-        return " ".join(
-            [*problems, _findings(capture, holders), "The figures are sampled estimates."]
+        sentences.append("The figures are sampled estimates.")
+    if children := sum(each.untraced_children for each in capture.activity):
+        sentences.append(
+            f"That leaves out {counted(children, 'child', 'children')}: -f traces those."
         )
-    return " ".join([*problems, _findings(capture, holders)])
+    return " ".join(sentences)
 
 
 def _findings(capture: HeapCapture, holders: Sequence[Holder]) -> str:

@@ -15,6 +15,12 @@ from tracer.render.view import View
 
 
 def text_report(capture: Capture, view: View) -> str:
+    counts = capture.run.filtered
+    warning = f"{counts} This is about the rest.\n\n" if counts and counts.left_out else ""
+    return warning + _findings(capture, view)
+
+
+def _findings(capture: Capture, view: View) -> str:
     match capture:
         case HeapCapture():
             return heap_report(capture, view)

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from tracer.errors import MemtraceError
 from tracer.libc import pidfd_send_signal
-from tracer.target.process import Process
+from tracer.target.process import Process, descendants
 from tracer.target.ptrace import KILL_IF_TRACER_DIES, Event, Tracee
 
 _GRACE_SECONDS = 2
@@ -59,11 +59,17 @@ class Launch:
                 self.hand_over().detach()
 
     def finish(self) -> bool:
-        """Asks the command to end, as `timeout` would. Returns whether it is gone."""
-        with contextlib.suppress(ProcessLookupError):
-            ending = signal.SIGKILL if self._is_held else signal.SIGTERM
-            pidfd_send_signal(self.process.exit_fd, ending)
-            self.process.wait_for_exit(_GRACE_SECONDS)
+        """Asks the command and its descendants to end. Returns whether the command is gone."""
+        family = [self.process]
+        for pid, _, _ in () if self.process.has_exited else descendants(self.process.pid):
+            with contextlib.suppress(OSError):
+                family.append(Process(pid))
+        for process in family:
+            with contextlib.suppress(ProcessLookupError):
+                pidfd_send_signal(
+                    process.exit_fd, signal.SIGKILL if self._is_held else signal.SIGTERM
+                )
+        self.process.wait_for_exit(_GRACE_SECONDS)
         return self.exit_code is not None or self.process.has_exited
 
 

@@ -88,6 +88,15 @@ def children_by_parent() -> dict[int, list[int]]:
     return children
 
 
+def descendants(root: int) -> list[tuple[int, int, int]]:
+    """Each one's pid, parent and generation. memtrace may itself be one, and is left out."""
+    children, found = children_by_parent(), [(root, 0, 0)]
+    for parent, _, generation in found:
+        brood = children.pop(parent, ())
+        found += [(pid, parent, generation + 1) for pid in brood if pid != os.getpid()]
+    return found[1:]
+
+
 def cpu_seconds(pid: int) -> float:
     """From the process's CPU clock, which is exact and far cheaper to read than /proc."""
     return time.clock_gettime(~pid << 3 | 2)
