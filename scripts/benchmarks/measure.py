@@ -14,7 +14,7 @@ from harness import ROOT, Running, output_of, redis
 
 from tracer.target.process import read_status
 
-ROUNDS = 3
+ROUNDS = 5
 
 
 def row(*cells):
@@ -41,12 +41,12 @@ def timed(action):
 
 
 def self_timed(target):
-    """The median of the times that a program reports for its own rounds."""
+    """The best of the times that a program reports for its own rounds: noise only adds."""
     times = []
     for _ in range(ROUNDS):
         times.append(float(target.proceed()))
         assert target.line() == "ready"
-    return statistics.median(times)
+    return min(times)
 
 
 def megabytes_used(pid):
