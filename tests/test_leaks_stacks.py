@@ -2,6 +2,7 @@
 
 import re
 import shutil
+import signal
 import subprocess
 
 import pytest
@@ -98,6 +99,21 @@ def test_libraries_that_take_turns_at_one_address():
     assert held_by(report, "bb") == (201_800, 2018)
     assert len(stacks_with(report, "aa")) == 1
     assert all(stack["complete"] for stack in report["stacks"])
+
+
+def test_a_library_whose_address_is_taken_before_memtrace_looks():
+    first, second = (
+        library("plugin.c", f"lib{name}.so", f"-DINNER={name}") for name in ("aa", "bb")
+    )
+    with (
+        Target("env", "KEEP_LAST=1", build("reloads.c"), first, second) as target,
+        Tracer("leaks", "--json", "-o", 0, "-p", target.pid) as tracer,
+    ):
+        tracer.process.send_signal(signal.SIGSTOP)
+        target.proceed("done")
+        tracer.process.send_signal(signal.SIGCONT)
+        report = tracer.report()
+    assert held_by(report, "aa") == (100_900, 1009)
 
 
 def test_a_library_that_is_loaded_just_before_exit():

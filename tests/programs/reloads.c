@@ -12,7 +12,8 @@ int main(int argc, char **argv)
 
         for (int call = 0; call < 1009; call++)
             work(100);
-        dlclose(plugin);
+        if (i < argc - 1 || !getenv("KEEP_LAST"))
+            dlclose(plugin);
     }
     pause_at("done");
 }

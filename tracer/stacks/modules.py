@@ -72,20 +72,25 @@ class Modules:
             return known
 
         link = f"/proc/{pid}/map_files/{mapping.start:x}-{mapping.end:x}"
-        try:
-            path = str(Path(link).readlink()).removesuffix(DELETED)
+        # Each way to open it, with its path. Another file may have taken its address by now.
+        path, is_mapped = self._kernel.path(mapping.dentry, mapping.mount), False
+        candidates = []
+        with contextlib.suppress(OSError):
+            linked = str(Path(link).readlink()).removesuffix(DELETED)
             self._remember_root(Path(f"/proc/{pid}"))
-            is_mapped = True
-        except OSError:
-            path, is_mapped = self._kernel.path(mapping.dentry, mapping.mount), False
-        for candidate in (link, *(f"{root}/{path}" for root in self._search_roots())):
+            candidates.append((link, linked))
+            now = self._kernel.describe(Path(f"/proc/{pid}"), mapping.start).mapping
+            if is_mapped := bytes(now.key) == bytes(mapping.key):
+                path = linked
+        candidates += [(f"{root}/{path}", path) for root in self._search_roots()]
+        for candidate, name in candidates:
             with (
                 contextlib.suppress(OSError, ValueError),
                 os.fdopen(open_regular(candidate), "rb", 0) as file,
             ):
                 found = self._kernel.identify(file.fileno())
                 if (found.key.number, found.size) == (mapping.key.number, mapping.size):
-                    return self._add(mapping.key, path, os.dup(file.fileno()))
+                    return self._add(mapping.key, name, os.dup(file.fileno()))
         if is_mapped:
             return self._add(mapping.key, path, None)
         # The next process that maps this file may live long enough to lend it.
