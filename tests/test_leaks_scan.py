@@ -76,10 +76,7 @@ def test_each_way_to_lose_and_to_keep(flags, options):
 def test_lost_bytes_equal_valgrinds(command):
     report = report_of("leaks", "--", *command())
     indirect = sum(stack["indirect_bytes"] or 0 for stack in report["stacks"])
-    lost, their_indirect = valgrind_lost(*command())
-    assert lost_in(report) == lost
-    # family.c leaves its blocks unwritten, so under glibc one can hold a stale link to another.
-    assert indirect == their_indirect or command() == [build("family.c")]
+    assert (lost_in(report), indirect) == valgrind_lost(*command())
 
 
 def test_check_and_no_scan():
