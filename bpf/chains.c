@@ -38,7 +38,8 @@ int free_chain(struct pt_regs *registers)
 int on_free_chain(struct pt_regs *registers)
 {
     struct probe_site site = COOKIE(struct probe_site, registers);
-    struct pending_call *call = current_process() && recording() ? current_call() : NULL;
+    struct process *process = current_process();
+    struct pending_call *call = process && is_in_force(process, site) ? current_call() : NULL;
 
     if (call) {
         call->chain_next = argument(registers, site.block_register, 0);

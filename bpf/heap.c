@@ -3,6 +3,8 @@
 #define TIME_ONE_WALK_IN 64
 #define MAP_ANONYMOUS 0x20
 #define MAP_FAILED ADDRESS_MAX
+/* A call that is further down than this is taken to be on another stack. */
+#define MAX_NESTING_BYTES 32768
 
 /* The outermost probed call that a thread is in. */
 struct pending_call {
@@ -17,6 +19,10 @@ struct pending_call {
     /* What a resize gave up on entry, to be put back if it fails. */
     u64 old_address;
     struct block old_block;
+    /* Whether only an exception could keep its end from being seen. */
+    u64 may_throw;
+    /* What follows belongs to the thread, and not to the call. */
+    u64 last_caller_sp;
     /* How far the freeing of a linked list has come. */
     u64 chain_next;
     u64 chain_offset;
@@ -27,6 +33,8 @@ struct pending_call {
 enum note { NOTE_ADDRESS, NOTE_SIZE, NOTE_FUNCTION, NOTE_TIME };
 
 BPF_F_TABLE("hash", u32, struct pending_call, calls, CAPACITY(65536, 4096), ON_DEMAND);
+/* The calls that a signal handler or a coroutine has left for a while, by their caller's frame. */
+BPF_TABLE("lru_hash", struct block_key, struct pending_call, suspended_calls, 1024);
 BPF_F_TABLE("array", u32, u64, distances, DISTANCES, BPF_F_MMAPABLE);
 
 static __always_inline u64 argument(struct pt_regs *registers, u8 offset, u64 otherwise)
@@ -45,18 +53,56 @@ static __always_inline void count_trap(struct heap_usage *used, u8 flags)
         ADD(used->emulated_traps, 1);
 }
 
-/* An exception or a longjmp may have left the pending call. While it runs, the top of its stack
- * holds the return probe's trampoline, or its own return address. A tail call has the same stack
- * pointer; one from a function with exit probes takes over, as none of those will fire.
- */
-static __always_inline bool is_nested(struct pending_call *outer, u64 sp)
+static __always_inline bool is_in_force(struct process *process, struct probe_site site)
 {
-    bool has_exits = outer->site.flags & SITE_HAS_EXITS;
+    return site.flags >> SITE_SET_SHIFT == process->probe_set && recording();
+}
+
+/* An exception or a longjmp may have left the call. While it runs, its return address is intact. */
+static __always_inline bool is_running(struct pending_call *call)
+{
     u64 top;
 
-    return outer->caller.sp >= sp + 8 + has_exits &&
-           !bpf_probe_read_user(&top, 8, (void *)(outer->caller.sp - 8)) &&
-           top == (has_exits ? outer->caller.pc : return_trampoline(current_mm()));
+    return !bpf_probe_read_user(&top, 8, (void *)(call->caller.sp - 8)) &&
+           (top == call->caller.pc || top == return_trampoline(current_mm()));
+}
+
+/* A tail call has the same caller. But so has the next call, after one that was abandoned. */
+static __always_inline bool is_nested(struct pending_call *outer, struct probe_site site,
+                                      u64 caller_sp)
+{
+    u64 distance = outer->caller.sp - caller_sp;
+
+    return distance < MAX_NESTING_BYTES && (distance || site.function != outer->site.function) &&
+           is_running(outer);
+}
+
+/* The call counts as dropped until it is resumed. */
+static __always_inline void suspend(struct pending_call *call)
+{
+    struct block_key key = {call->caller.sp, call->image};
+
+    suspended_calls.update(&key, call);
+    if (!call->may_throw)
+        COUNT_DROP(dropped_allocations);
+}
+
+/* Makes the suspended call of that caller the thread's pending one, if there is such a call. */
+static __always_inline bool resume(struct pending_call *call, u64 caller_sp, u64 image)
+{
+    struct block_key key = {caller_sp, image};
+    struct pending_call *found = suspended_calls.lookup(&key);
+    struct control *counters = get_control();
+
+    if (!found || !counters || !is_running(found))
+        return false;
+    if (call->caller.sp)
+        suspend(call);
+    __builtin_memcpy(call, found, offsetof(struct pending_call, last_caller_sp));
+    suspended_calls.delete(&key);
+    if (!call->may_throw)
+        ADD(counters->dropped_allocations, -1);
+    return true;
 }
 
 static __always_inline struct pending_call *known_call(void)
@@ -82,12 +128,12 @@ static __always_inline struct pending_call *current_call(void)
 int on_call(struct pt_regs *registers)
 {
     struct process *process = current_process();
+    struct probe_site site = COOKIE(struct probe_site, registers);
     struct heap_usage *used;
 
-    if (!process || !recording() || !(used = usage_of(process->image)))
+    if (!process || !is_in_force(process, site) || !(used = usage_of(process->image)))
         return 0;
 
-    struct probe_site site = COOKIE(struct probe_site, registers);
     struct block_key old = {argument(registers, site.block_register, 0), process->image};
     struct block removed = {0};
 
@@ -105,16 +151,17 @@ int on_call(struct pt_regs *registers)
         COUNT_DROP(dropped_allocations);
         return 0;
     }
-    if (!(site.flags & SITE_HAS_EXITS))
-        ADD(used->return_traps, 1);
-    if (is_nested(call, STACK_POINTER(registers)))
-        return 0;
+    if (call->caller.sp && call->image == old.image) {
+        if (is_nested(call, site, STACK_POINTER(registers) + 8))
+            return 0;
+        suspend(call);
+    }
 
     set_cursor(&call->caller, registers, false);
-    if (site.flags & SITE_HAS_EXITS)
-        bpf_probe_read_user(&call->caller.pc, 8, (void *)call->caller.sp);
+    bpf_probe_read_user(&call->caller.pc, 8, (void *)call->caller.sp);
     call->caller.sp += 8;
     call->site = site;
+    call->may_throw = site.flags & SITE_MAY_THROW;
     call->image = old.image;
     call->size = argument(registers, site.size_register, 0);
     call->count = argument(registers, site.count_register, 1);
@@ -191,23 +238,17 @@ static __always_inline bool is_passed_over(struct pending_call *call, u64 size)
     return size < left;
 }
 
-/* Does not return if it walks the stack. `pc` is the return address, or 0 if the call has it. */
-static __always_inline void call_ended(void *context, u64 caller_sp, u64 pc, u64 result, u8 trap)
+/* Does not return if it walks the stack. */
+static __always_inline void end_call(void *context, struct heap_usage *used,
+                                     struct pending_call *call, u64 result)
 {
-    struct pending_call *call = known_call();
     struct control *settings = get_control();
-    struct heap_usage *used;
-
-    if (!call || !settings || !(used = usage_of(call->image)))
-        return;
-
     struct block_key key = {result, call->image};
 
-    if (!pc)
-        count_trap(used, trap);
-    if (call->caller.sp != caller_sp || !pc != !!(call->site.flags & SITE_HAS_EXITS))
-        return;
+    call->last_caller_sp = call->caller.sp;
     call->caller.sp = 0;
+    if (!settings)
+        return;
 
     u64 size = settle(used, call, &key);
     if (size == ADDRESS_MAX)
@@ -230,9 +271,9 @@ static __always_inline void call_ended(void *context, u64 caller_sp, u64 pc, u64
         return;
     }
     walk->stack.cursor = call->caller;
-    walk->stack.cursor.sp = caller_sp;
-    if (pc)
-        walk->stack.cursor.pc = pc;
+    walk->stack.cursor.sp = call->last_caller_sp;
+    if (call->caller.pc == walk->trampoline)
+        walk->stack.cursor.pc = displaced_return_address(call->last_caller_sp - 8);
     walk->purpose = key.image;
     walk->notes[NOTE_ADDRESS] = key.address;
     walk->notes[NOTE_SIZE] = size;
@@ -241,20 +282,32 @@ static __always_inline void call_ended(void *context, u64 caller_sp, u64 pc, u64
     run_walk(context);
 }
 
-int on_return(struct pt_regs *registers)
-{
-    call_ended(registers, STACK_POINTER(registers), INSTRUCTION_POINTER(registers),
-               RETURN_VALUE(registers), 0);
-    return 0;
-}
-
 int on_function_exit(struct pt_regs *registers)
 {
     struct exit_site site = COOKIE(struct exit_site, registers);
+    struct pending_call *call = known_call();
+    struct heap_usage *used;
 
-    if (site.condition == ALWAYS || condition_holds(registers, site.condition))
-        call_ended(registers, STACK_POINTER(registers) + site.depth + 8, 0,
-                   argument(registers, site.result_register, 0), site.flags);
+    if (!call || !recording() || !(used = usage_of(call->image)))
+        return 0;
+    count_trap(used, site.flags);
+    if (site.condition != ALWAYS && !condition_holds(registers, site.condition))
+        return 0;
+
+    u64 caller_sp = register_at(registers, site.frame_register) + site.frame_addend + 8;
+    u64 result = argument(registers, site.result_register, 0) + site.result_addend;
+
+    /* One way out can pass two probes. */
+    if (call->caller.sp != caller_sp &&
+        (call->last_caller_sp == caller_sp || !resume(call, caller_sp, call->image)))
+        return 0;
+    if (site.flags & EXIT_ESCAPES) {
+        call->may_throw = false;
+        return 0;
+    }
+    if (site.flags & EXIT_LOADS_RESULT)
+        bpf_probe_read_user(&result, 8, (void *)result);
+    end_call(registers, used, call, result);
     return 0;
 }
 

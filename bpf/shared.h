@@ -84,6 +84,8 @@ struct process {
     u32 pid;
     /* The thread whose exit Python must hear of, because probes are bound to it. */
     u32 anchor;
+    /* New probes are attached before the old ones go, and then take over all at once. */
+    u64 probe_set;
     struct lineage lineage;
 };
 
@@ -303,19 +305,25 @@ struct probe_site {
 };
 
 #define SITE_STEPPED 1
-/* The function may throw, so it has probes on its exits in place of a return probe. */
-#define SITE_HAS_EXITS 2
+#define SITE_MAY_THROW 2
+/* The other flags number the set of probes. Only one set counts at a time: see struct process. */
+#define SITE_SET_SHIFT 2
+#define PROBE_SETS 64
+
+#define EXIT_LOADS_RESULT 2
+#define EXIT_ESCAPES 4
 #define ALWAYS 16
 
-/* The cookie of a probe on the last jump before a function's `ret`, or on the `ret`. */
+/* The cookie of a probe on one of a function's ways out. */
 struct exit_site {
     u8 flags;
-    /* The x86 condition code under which the `ret` follows, or ALWAYS. */
+    /* The x86 condition code under which the jump leads out, or ALWAYS. */
     u8 condition;
+    /* The result, and the address of the return address, are each a register plus a number. */
     u8 result_register;
-    u8 padding;
-    /* How far the stack pointer is below the return address. */
-    u32 depth;
+    u8 frame_register;
+    s16 result_addend;
+    s16 frame_addend;
 };
 
 struct block_key {
@@ -371,7 +379,6 @@ struct heap_usage {
     s64 blocks;
     u64 emulated_traps;
     u64 stepped_traps;
-    u64 return_traps;
     u64 walks;
     u64 timed_walks;
     u64 walk_ns;

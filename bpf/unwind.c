@@ -179,7 +179,7 @@ static __always_inline void restore_register(struct saved_register *saved, s64 s
     saved->state = REGISTER_ON_STACK;
 }
 
-/* A pending return probe has swapped the return address at `slot` for the kernel's trampoline. */
+/* Another tracer's return probe has swapped the return address at `slot` for the kernel's trampoline. */
 static __always_inline u64 displaced_return_address(u64 slot)
 {
     u64 state = read_u64(bpf_get_current_task() + OFFSET_task_struct__utask);

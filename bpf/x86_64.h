@@ -9,9 +9,7 @@
 
 #define PC_OFFSET offsetof(struct pt_regs, ip)
 #define SP_OFFSET offsetof(struct pt_regs, sp)
-#define INSTRUCTION_POINTER(registers) ((registers)->ip)
 #define STACK_POINTER(registers) ((registers)->sp)
-#define RETURN_VALUE(registers) ((registers)->ax)
 
 /* The kernel numbers address spaces for its TLB, and never reuses a number. */
 #define IMAGE_OFFSET (OFFSET_mm_struct__context + OFFSET_mm_context_t__ctx_id)
@@ -24,10 +22,13 @@ static __always_inline u64 image_of(u64 mm)
 /* The verifier allows a direct load only at a fixed offset, so the usual registers have one. */
 static __always_inline u64 register_at(struct pt_regs *registers, u8 offset)
 {
-    u64 first_argument = registers->di, result = registers->ax;
+    u64 first_argument = registers->di, result = registers->ax, sp = registers->sp;
 
     OPAQUE(first_argument);
     OPAQUE(result);
+    OPAQUE(sp);
+    if (offset == SP_OFFSET)
+        return sp;
     if (offset == offsetof(struct pt_regs, di))
         return first_argument;
     return offset == offsetof(struct pt_regs, ax) ? result : read_u64((u64)registers + offset);

@@ -220,18 +220,6 @@ def test_lockdown_is_refused():
     assert (result.returncode, "lockdown=integrity" in result.stderr) == (1, True)
 
 
-def test_a_seccomp_target_is_refused_where_return_probes_would_kill_it():
-    code = (
-        "import tracer.kernel.calibration as c; c._survives_filter = lambda _: False; import "
-        "tracer.__main__"
-    )
-    with Target(build("lifecycle.c"), "seccomp") as target:
-        uncached = os.environ | {"MEMTRACE_CACHE": "/proc/none"}
-        result = output_of(sys.executable, "-c", code, "leaks", "-p", target.pid, env=uncached)
-        assert (result.returncode, "would kill it" in " ".join(result.stderr.split())) == (1, True)
-        target.proceed("done")
-
-
 def kernel_objects(pid):
     infos = "".join(each.read_text() for each in Path(f"/proc/{pid}/fdinfo").iterdir())
     return {int(line.split()[1]) for line in infos.splitlines() if line.startswith("prog_id")}

@@ -9,9 +9,9 @@ from tracer.binary.elf import ElfFile
 from tracer.binary.probe_sites import choose_sites
 
 
-def site_of(name, *, probes_return=False):
+def site_of(name, *, returns=False):
     elf = ElfFile(os.open(library("openings.S", "libopenings.so"), os.O_RDONLY), "openings")
-    (site,) = choose_sites(elf, [(elf.exports.find(name), [0], probes_return)])
+    (site,) = choose_sites(elf, [(elf.exports.find(name), [0], returns)])
     return site, elf.exports
 
 
@@ -40,6 +40,6 @@ def test_the_first_emulated_instruction_is_chosen(name, register):
     ],
 )
 def test_the_entry_is_kept_where_a_later_site_would_differ(name):
-    site, symbols = site_of(name, probes_return=True)
+    site, symbols = site_of(name, returns=True)
     assert (site.address, site.is_emulated) == (symbols.find(name).address, False)
     assert site.registers == {0: "rdi"}

@@ -1,5 +1,7 @@
 """The one kind of failure that memtrace explains to its user."""
 
+import errno
+
 
 class MemtraceError(Exception):
     """Says why a job cannot be done, and what to do about it."""
@@ -8,3 +10,7 @@ class MemtraceError(Exception):
         super().__init__(cause)
         self.cause = cause
         self.remedy = remedy
+
+
+def is_out_of_descriptors(error: OSError) -> bool:
+    return error.errno in (errno.EMFILE, errno.ENFILE)

@@ -21,7 +21,7 @@ _MAGIC = b"\x7fELF\x02\x01"
 _PF_X, _PF_W = 1, 2
 _NT_GNU_BUILD_ID = 3
 _RELOCATION = np.dtype([("address", "<u8"), ("type", "<u4"), ("symbol", "<u4"), ("addend", "<i8")])
-_R_64, _R_GLOB_DAT, _R_JUMP_SLOT, _R_RELATIVE = 1, 6, 7, 8
+_R_64, _R_GLOB_DAT, _R_JUMP_SLOT, _R_RELATIVE, _R_IRELATIVE = 1, 6, 7, 8, 37
 
 
 class MalformedElf(Exception):
@@ -183,6 +183,13 @@ class ElfFile:
         slots = entries[is_slot | (entries["type"] == _R_64) & (entries["addend"] == 0)]
         names = self.exports.names_of(slots["symbol"])
         return dict(zip(slots["address"].tolist(), names, strict=True))
+
+    @functools.cached_property
+    def indirect_slots(self) -> dict[int, int]:
+        """The slots that a function of this file fills at the start, and that function."""
+        entries = self._relocations(".rela.plt", ".rela.dyn")
+        slots = entries[entries["type"] == _R_IRELATIVE]
+        return dict(zip(slots["address"].tolist(), slots["addend"].tolist(), strict=True))
 
     @functools.cached_property
     def _sections(self) -> list[tuple[str, Region]]:

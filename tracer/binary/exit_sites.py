@@ -1,137 +1,117 @@
-"""Where to read the result of an x86-64 function that may throw.
+"""Where to read the result of an x86-64 function, with no return probe.
 
-A return probe replaces the return address, and an exception that meets it ends the process.
-So each way out gets an ordinary probe: on the last jump before the `ret`, which the kernel
-emulates, or else on the `ret` itself.
+A return probe replaces the return address. An exception or a backtrace that meets it stops there,
+and the kernel kills a thread that has switched stacks in between. So each way out gets an ordinary
+probe: on the jump before it, which the kernel emulates, or else on an instruction that it steps.
 """
 
-from dataclasses import dataclass
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
-import capstone
-from capstone import x86
+from capstone import CS_AC_WRITE, x86
 
-from tracer.binary.elf import ElfFile, MalformedElf
-from tracer.binary.probe_sites import EMULATED, copied_register, decoder, whole_register
-from tracer.binary.unwind_table import UnwindTable
+from tracer.binary.elf import ElfFile
+from tracer.binary.flow import WayOut
+from tracer.binary.probe_sites import copied_register, decoder, whole_register
 
-_MAX_INSTRUCTIONS = 20_000
-_MAX_FORWARDS = 4
-_LONGEST_INSTRUCTION = 15
-_DEAD_ENDS = (x86.X86_INS_UD2, x86.X86_INS_HLT, x86.X86_INS_INT3)
+_MAX_ADDEND = 2**15 - 1
+
+
+@dataclass(frozen=True)
+class Value:
+    """A register plus a number, or the word at that address. With no register, zero."""
+
+    register: str | None
+    addend: int = 0
+    is_loaded: bool = False
 
 
 @dataclass(frozen=True)
 class ExitSite:
     address: int
-    is_emulated: bool
-    # The condition code under which the jump leads to the `ret`, or None if it always does.
+    # The result, and the address of the return address, as they can be told at that point.
+    result: Value
+    frame: Value
+    is_emulated: bool = False
+    # The condition code under which the jump leads out, or None if it always does.
     condition: int | None = None
-    # Where the result is at that point, and how far the stack has yet to shrink.
-    register: str = "rax"
-    depth: int = 0
+    # The call goes on in code that is not known, and has no result yet.
+    escapes: bool = False
 
 
-class ExitFinder:
-    def __init__(self, elf: ElfFile, table: UnwindTable) -> None:
-        self._elf = elf
-        self._table = table
+def exit_site(
+    elf: ElfFile, way: WayOut, occupied: Collection[int], *, stores_result: bool
+) -> ExitSite:
+    """The cheapest place on a way out. `occupied` are the addresses of other kinds of probe.
 
-    def exits(self, entry: int, occupied: set[int]) -> set[ExitSite]:
-        """Follows tail calls within the file. No jump in `occupied` is used: it has a probe."""
-        sites: set[ExitSite] = set()
-        # Each run of straight-line code, with the jump that leads to it.
-        pending: list[tuple[int, ExitSite | None]] = [(entry, None)]
-        expanded: set[int] = set()
-        budget = _MAX_INSTRUCTIONS
-        while pending and budget > 0:
-            start, jump = pending.pop()
-            *body, last = self._straight_run(start) or [None]
-            budget -= len(body) + 1
-            if last is None:
-                continue
-            if capstone.CS_GRP_RET in last.groups:
-                usable = jump and jump.address not in occupied and _hoisted(jump, body)
-                sites.add(usable or ExitSite(last.address, is_emulated=False))
-            elif last.address not in expanded:
-                expanded.add(last.address)
-                pending += self._successors(last)
-        return sites
-
-    def forwards_to(self, entry: int) -> int | None:
-        """Where a function leads that does nothing but jump to another."""
-        target = None
-        for _ in range(_MAX_FORWARDS):
-            run = [
-                each
-                for each in self._straight_run(target or entry)
-                if each.id != x86.X86_INS_ENDBR64
-            ]
-            if (
-                len(run) != 1
-                or run[0].id != x86.X86_INS_JMP
-                or not (onward := self._successors(run[0]))
-            ):
-                break
-            target = onward[0][0]
-        return target
-
-    def _straight_run(self, address: int) -> list[Any]:
-        """Up to and including the next instruction that may go elsewhere."""
-        run: list[Any] = []
-        while len(run) < _MAX_INSTRUCTIONS:
-            try:
-                code = self._elf.read_at(address, _LONGEST_INSTRUCTION)
-            except MalformedElf:
-                return []
-            instruction = next(decoder().disasm(code, address, 1), None)
-            if instruction is None or instruction.id in _DEAD_ENDS:
-                return []
-            run.append(instruction)
-            if {capstone.CS_GRP_JUMP, capstone.CS_GRP_CALL, capstone.CS_GRP_RET} & set(
-                instruction.groups
-            ):
-                return run
-            address += instruction.size
-        return []
-
-    def _successors(self, instruction: Any) -> list[tuple[int, ExitSite | None]]:
-        here, after = instruction.address, instruction.address + instruction.size
-        if capstone.CS_GRP_CALL in instruction.groups:
-            # What follows a call that never returns is another function, with another rule.
-            rules = {self._table.rule_at(self._elf.offset_of(at)) for at in (here, after)}
-            return [(after, None)] if len(rules) == 1 else []
-        (operand,) = instruction.operands
-        if operand.type != x86.X86_OP_IMM:
-            is_slot = operand.type == x86.X86_OP_MEM and operand.mem.base == x86.X86_REG_RIP
-            name = self._elf.imports.get(after + operand.mem.disp) if is_slot else None
-            own = self._elf.exports.find(name) if name else None
-            return [(own.address, None)] if own else []
-        if not EMULATED.fullmatch(instruction.bytes):
-            return [(operand.imm, None), *[(after, None)] * (instruction.id != x86.X86_INS_JMP)]
-        if instruction.id == x86.X86_INS_JMP:
-            return [(operand.imm, ExitSite(here, True))]
-        condition = instruction.bytes[instruction.bytes[0] == 0x0F] & 15
-        return [
-            (operand.imm, ExitSite(here, True, condition)),
-            (after, ExitSite(here, True, condition ^ 1)),
-        ]
+    Paths often share their last instructions. A probe that has to be stepped therefore goes as
+    early as it can, where only this path pays for it.
+    """
+    start, last = way.run[0].address, way.run[-1].address
+    site = ExitSite(last, Value(way.result), Value("rsp"), escapes=way.result is None)
+    if way.is_open:
+        return site
+    for instruction in reversed(list(decoder().disasm(elf.read_at(start, last - start), start))):
+        if instruction.id == x86.X86_INS_NOP:
+            continue
+        result, frame = _before(instruction, site.result), _before(instruction, site.frame)
+        has_stored = stores_result and _stores(instruction)
+        if has_stored or not result or not frame or not frame.register or frame.is_loaded:
+            return site
+        if instruction.address in occupied:
+            return site
+        site = replace(site, address=instruction.address, result=result, frame=frame)
+    if not way.jump or way.jump.address in occupied:
+        return site
+    return replace(site, address=way.jump.address, is_emulated=True, condition=way.jump.condition)
 
 
-def _hoisted(jump: ExitSite, body: list[Any]) -> ExitSite | None:
-    """The jump as a site, if the result and the stack's depth are known there already."""
-    register, depth = "rax", 0
-    for instruction in reversed(body):
-        written = {
-            whole_register(instruction.reg_name(each)) for each in instruction.regs_access()[1]
-        }
-        if register in written and not (register := copied_register(instruction)):
-            return None
-        if instruction.id == x86.X86_INS_POP:
-            depth += 8
-        elif "rsp" in written:
-            if instruction.id != x86.X86_INS_ADD or instruction.operands[1].type != x86.X86_OP_IMM:
-                return None
-            depth += instruction.operands[1].imm
-    is_known = depth >= 0 and register != "rsp"
-    return ExitSite(jump.address, True, jump.condition, register, depth) if is_known else None
+def _before(instruction: Any, value: Value) -> Value | None:
+    """The same value in terms of the state before the instruction, if there are such."""
+    if value.is_loaded and _stores(instruction):
+        return None
+    written = {whole_register(instruction.reg_name(each)) for each in instruction.regs_access()[1]}
+    if instruction.id == x86.X86_INS_SYSCALL:
+        written |= {"rax", "rcx", "r11"}
+    if value.register not in written:
+        return value
+    source = _source(instruction, value.register)
+    if not source or abs(source.addend + value.addend) > _MAX_ADDEND:
+        return None
+    if source.is_loaded or not source.register:
+        return None if value.addend or value.is_loaded else source
+    return Value(source.register, source.addend + value.addend, value.is_loaded)
+
+
+def _source(instruction: Any, register: str | None) -> Value | None:
+    """What the instruction puts into a register that it writes."""
+    kind, operands = instruction.id, instruction.operands
+    if register == "rsp" and kind in (x86.X86_INS_POP, x86.X86_INS_LEAVE):
+        return Value("rsp" if kind == x86.X86_INS_POP else "rbp", 8)
+    if copied := copied_register(instruction):
+        return Value(copied)
+    if len(operands) != 2 or operands[0].size < 4:
+        return None
+    target, source = operands
+    if kind == x86.X86_INS_XOR and source.type == x86.X86_OP_REG and source.reg == target.reg:
+        return Value(None)
+    if target.size != 8:
+        return None
+    if source.type == x86.X86_OP_IMM and kind in (x86.X86_INS_ADD, x86.X86_INS_SUB):
+        return Value(register, source.imm if kind == x86.X86_INS_ADD else -source.imm)
+    if source.type == x86.X86_OP_MEM and kind in (x86.X86_INS_LEA, x86.X86_INS_MOV):
+        place, base = source.mem, instruction.reg_name(source.mem.base, "rip")
+        is_plain = base != "rip" and base == whole_register(base)
+        if is_plain and not place.index and not place.segment:
+            return Value(base, place.disp, kind == x86.X86_INS_MOV)
+    return None
+
+
+def _stores(instruction: Any) -> bool:
+    """capstone takes some vector stores for reads, so a first operand in memory counts too."""
+    is_harmless = instruction.id in (x86.X86_INS_CMP, x86.X86_INS_TEST, x86.X86_INS_NOP)
+    return instruction.id in (x86.X86_INS_PUSH, x86.X86_INS_SYSCALL) or any(
+        each.type == x86.X86_OP_MEM and (each.access & CS_AC_WRITE or not (at or is_harmless))
+        for at, each in enumerate(instruction.operands)
+    )

@@ -23,6 +23,7 @@ ARGUMENT_REGISTERS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
 EMULATED = re.compile(
     rb"\x41?[\x50-\x57]|[\xeb\x70-\x7f].|(?:[\xe8\xe9]|\x0f[\x80-\x8f]).{4}|\x90", re.DOTALL
 )
+_NOP5 = b"\x0f\x1f\x44\x00\x00"
 _MAX_OPENING_BYTES = 96
 _MAX_FUNCTION_BYTES = 2**16
 _SHORT_JUMP_REACH = 130
@@ -46,7 +47,7 @@ class ProbeSite:
 def choose_sites(
     elf: ElfFile, requests: Sequence[tuple[Symbol, Sequence[int], bool]]
 ) -> list[ProbeSite]:
-    """For each function, the arguments that must be readable, and whether its return is probed."""
+    """For each function, the arguments that must be readable, and whether its result matters."""
     sites = [_first_emulated(elf, *request) for request in requests]
     moved = [
         (function.address, site.address)
@@ -57,7 +58,7 @@ def choose_sites(
     return [
         site
         if site and not any(function.address < target <= site.address for target in entered)
-        else ProbeSite(function.address, False, {n: ARGUMENT_REGISTERS[n] for n in arguments})
+        else ProbeSite(_entry(elf, function), False, {n: ARGUMENT_REGISTERS[n] for n in arguments})
         for (function, arguments, _), site in zip(requests, sites, strict=True)
     ]
 
@@ -69,8 +70,13 @@ def decoder() -> Any:
     return disassembler
 
 
+def _entry(elf: ElfFile, function: Symbol) -> int:
+    """A new kernel turns a probed five-byte nop into a call, which no backtrace can pass."""
+    return function.address + len(_NOP5) * (elf.read_at(function.address, len(_NOP5)) == _NOP5)
+
+
 def _first_emulated(
-    elf: ElfFile, function: Symbol, arguments: Sequence[int], probes_return: bool
+    elf: ElfFile, function: Symbol, arguments: Sequence[int], returns: bool
 ) -> ProbeSite | None:
     """Follows the arguments through the straight-line start of the function."""
     body = elf.read_at(function.address, min(function.size or 16, _MAX_FUNCTION_BYTES))
@@ -91,8 +97,8 @@ def _first_emulated(
         written = {
             whole_register(instruction.reg_name(each)) for each in instruction.regs_access()[1]
         }
-        # A return probe takes the return address from the top of the stack.
-        if _LEAVES_THE_OPENING & set(instruction.groups) or (probes_return and "rsp" in written):
+        # The call is known at its exit by the return address, which must be on top of the stack.
+        if _LEAVES_THE_OPENING & set(instruction.groups) or (returns and "rsp" in written):
             return None
         copied = holds.get(copied_register(instruction))
         holds = {register: number for register, number in holds.items() if register not in written}

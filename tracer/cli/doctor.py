@@ -43,13 +43,13 @@ def doctor() -> None:
 def _try_probes() -> Iterator[tuple[str, str]]:
     from tracer import cache
     from tracer.heap.tables import HEAP_FILES
-    from tracer.kernel.calibration import measure_traps, return_probes_pass_seccomp
+    from tracer.kernel.calibration import measure_traps
     from tracer.kernel.programs import PERF_UPROBE
     from tracer.kernel.tracing import Kernel
 
     with contextlib.closing(Kernel(HEAP_FILES)) as kernel:
         programs = kernel.programs
-        for name in ("on_call", "on_return", "on_function_exit", "on_free_chain"):
+        for name in ("on_call", "on_function_exit", "on_free_chain"):
             programs.load(name, PERF_UPROBE)
         programs.attach_tracepoint("sched_process_exit", "on_exit")
         yield "ok", "the programs compile, pass the verifier and attach"
@@ -64,13 +64,6 @@ def _try_probes() -> Iterator[tuple[str, str]]:
             "ok",
             f"a probe fires, and costs {costs.emulated:,.0f} to {costs.stepped:,.0f} ns",
         )
-        if return_probes_pass_seccomp(programs):
-            yield "ok", "return probes are safe under seccomp"
-        else:
-            yield (
-                "note",
-                "`leaks` refuses targets under seccomp: its probes would kill them",
-            )
     if cache.usable():
         yield "ok", f"cache at {cache.folder()}"
     else:

@@ -60,27 +60,28 @@ class Attachment:
         if heap.image:
             self._enter_image(heap, self._kernel.describe(process.live_folder()).image)
         if parent:
-            allocators = parent.allocators
+            allocators, plan = parent.allocators, parent.plan
         else:
             require_64_bit(process)
             process.name = process.read_name()
-            allocators = self._find_allocators(heap)
+            objects = loaded_objects(process)
+            allocators = self._find_allocators(heap, objects)
+            plan = self.probes.plan(process, objects, allocators)
             if allocators:
                 self._stacks.modules.load_process(process)
-        # A call that both sets of probes see is still recorded once.
         if self._kernel.control.has_gate and allocators:
             if not heap.gate or not heap.gate.is_mapped():
                 self._close_gate(heap)
                 heap.gate = Gate(process, allocators, self._kernel.control.sample_rate, held)
             heap.is_gated = True
-            links = self.probes.attach_gate(process, heap.gate, allocators[0].name)
-        else:
-            links = self.probes.attach(process, allocators)
+            plan = self.probes.gate_plan(heap.gate, allocators[0].name)
+        heap.plan, heap.probe_set = plan, heap.probe_set % 63 + 1
+        links = self.probes.attach(process, plan, heap.probe_set)
         self._retries.pop(process.pid, None)
         self._closer.submit(detach_uprobes, heap.links)
         heap.links, heap.allocators, self.heaps[process.pid] = links, allocators, heap
         heap.is_blind, heap.outlasts_anchor = False, self.probes.outlast_thread(process)
-        self._enter_image(heap, self._kernel.add_process(process).image)
+        self._enter_image(heap, self._kernel.add_process(process, probe_set=heap.probe_set).image)
 
     def detach(self, heap: TracedHeap) -> None:
         self._close_gate(heap)
@@ -108,9 +109,7 @@ class Attachment:
             with contextlib.suppress(OSError, MemtraceError, KeyError):
                 heap = self.heaps[parent]
                 if not heap.gate:
-                    self._closer.submit(
-                        detach_uprobes, self.probes.sweep(heap.process, heap.allocators)
-                    )
+                    self._closer.submit(detach_uprobes, self.probes.sweep(heap.process, heap.plan))
 
     def close(self) -> None:
         for heap in self.heaps.values():
@@ -123,9 +122,8 @@ class Attachment:
             heap.gate.close()
             heap.gate = None
 
-    def _find_allocators(self, heap: TracedHeap) -> list[Allocator]:
+    def _find_allocators(self, heap: TracedHeap, objects) -> list[Allocator]:
         """A Go program may have a C heap as well. Its own code is never probed."""
-        objects = loaded_objects(heap.process)
         program = next((each for each in objects if is_go(each.elf)), None)
         heap.go = GoHeap(heap.process, program) if program else None
         try:

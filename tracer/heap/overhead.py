@@ -14,7 +14,6 @@ def cost_seconds(usage: Any, traps: TrapCosts) -> float:
     nanoseconds = (
         usage["emulated_traps"] * traps.emulated
         + usage["stepped_traps"] * traps.stepped
-        + usage["return_traps"] * traps.on_return
         + usage["walks"] * walk
     )
     return float(nanoseconds / 1e9)

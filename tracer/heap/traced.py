@@ -12,6 +12,7 @@ from tracer.capture.trend import Series
 from tracer.fast.gate import Gate
 from tracer.golang.heap import GoHeap
 from tracer.heap.overhead import OverheadGuard
+from tracer.heap.probes import Plan
 from tracer.heap.ranges import Ranges
 from tracer.heap.tables import NO_USAGE, Blocks, Usage
 from tracer.kernel.maps import Records
@@ -43,6 +44,8 @@ class TracedHeap:
     gate: Gate | None = None
     # This stays set when the gate is closed.
     is_gated: bool = False
+    plan: Plan = Plan({})
+    probe_set: int = 0
     links: list[int] = field(default_factory=list)
     # Whether the probes go on firing after the exit of the thread that they are bound to.
     outlasts_anchor: bool = False

@@ -25,14 +25,7 @@ class Uprobe:
 
 
 def attach_uprobes(
-    programs: Programs,
-    name: str,
-    file: int,
-    probes: Sequence[Uprobe],
-    *,
-    pid: int,
-    tid: int,
-    on_return: bool = False,
+    programs: Programs, name: str, file: int, probes: Sequence[Uprobe], *, pid: int, tid: int
 ) -> list[int]:
     """Probes the open `file` in the process `pid`, for as long as its thread `tid` lives.
 
@@ -42,13 +35,13 @@ def attach_uprobes(
     links: list[int] = []
     if outlast_thread(programs, pid=pid, tid=tid):
         program = programs.load(name, MULTI_UPROBE)
-        return [_link_many(program, ctypes.addressof(path), probes, pid, on_return)]
+        return [_link_many(program, ctypes.addressof(path), probes, pid)]
     source = int((UPROBE_SOURCE / "type").read_text())
     program = programs.load(name, PERF_UPROBE)
     try:
         for probe in probes:
             place = {"path": ctypes.addressof(path), "offset": probe.offset}
-            event = perf_event_open(tid, source, on_return, **place)
+            event = perf_event_open(tid, source, 0, **place)
             links.append(link_perf_event(program, event, probe.cookie))
     except OSError:
         detach_uprobes(links)
@@ -77,15 +70,15 @@ def _has_multi_links(program: int) -> bool:
     errors = []
     for pid in (os.getpid(), -1):
         try:
-            _link_many(program, ctypes.addressof(folder), [Uprobe(0)], pid, False)
+            _link_many(program, ctypes.addressof(folder), [Uprobe(0)], pid)
         except OSError as error:
             errors.append(error.errno)
     return errors == [errno.EBADF, errno.EINVAL]
 
 
-def _link_many(program: int, path: int, probes: Sequence[Uprobe], pid: int, on_return: bool) -> int:
+def _link_many(program: int, path: int, probes: Sequence[Uprobe], pid: int) -> int:
     offsets = (ctypes.c_uint64 * len(probes))(*(probe.offset for probe in probes))
     cookies = (ctypes.c_uint64 * len(probes))(*(probe.cookie for probe in probes))
     places = (path, ctypes.addressof(offsets), ctypes.addressof(cookies))
-    fields = (program, MULTI_UPROBE.attach_type, *places, len(probes), on_return, pid)
-    return bpf(Command.LINK_CREATE, attributes("I4xI4xQQ8xQIIi4x", *fields))
+    fields = (program, MULTI_UPROBE.attach_type, *places, len(probes), pid)
+    return bpf(Command.LINK_CREATE, attributes("I4xI4xQQ8xQI4xi4x", *fields))
