@@ -84,6 +84,33 @@ static __always_inline bool save_strings(struct call *call, u8 slot, u64 list)
     return false;
 }
 
+static __always_inline bool count_strings(struct call *call, u8 slot, u64 list)
+{
+    struct item *item = open_item(call, slot, ITEM_COUNT);
+    u64 string;
+
+    if (!item)
+        return true;
+#pragma nounroll
+    for (u32 count = 0; count <= MAX_COUNTED_STRINGS; count++) {
+        *(u32 *)(item + 1) = count;
+        if (bpf_probe_read_user(&string, 8, (void *)(list + 8ULL * count)))
+            return false;
+        if (!string)
+            break;
+    }
+    close_item(call, item, sizeof(u32));
+    return true;
+}
+
+/* Only what the user has asked for ever leaves the kernel. */
+static __always_inline bool save_list(struct call *call, struct fetch *fetch, u8 slot, u64 list)
+{
+    if (fetch->kind == FETCH_STRINGS)
+        return save_strings(call, slot, list);
+    return fetch->kind != FETCH_STRING_COUNT || count_strings(call, slot, list);
+}
+
 static __always_inline void save_unix_name(struct call *call, u8 slot, u64 sock)
 {
 #if HAS(OFFSET_unix_sock__addr)

@@ -9,8 +9,12 @@ static __always_inline u32 follow_fork(struct process *parent, u64 task)
     struct control *settings = get_control();
     u32 pid = read_u32(task + OFFSET_task_struct__tgid), root = parent->lineage.root;
 
-    if (!settings || !settings->follow || pid == bpf_get_current_pid_tgid() >> 32)
+    if (!settings || pid == bpf_get_current_pid_tgid() >> 32)
         return 0;
+    if (!settings->follow) {
+        ADD(settings->untraced_children, 1);
+        return 0;
+    }
 
     u64 signal = read_u64(bpf_get_current_task() + OFFSET_task_struct__signal);
     struct family blank = {0};

@@ -1,6 +1,7 @@
 /* The probes on an allocator's functions, and on mmap, mremap and munmap. */
 
 #define TIME_ONE_WALK_IN 64
+#define READ_CLOCKS_ONCE_IN 16
 #define MAP_ANONYMOUS 0x20
 #define MAP_FAILED ADDRESS_MAX
 /* A call that is further down than this is taken to be on another stack. */
@@ -23,6 +24,9 @@ struct pending_call {
     u64 may_throw;
     /* What follows belongs to the thread, and not to the call. */
     u64 last_caller_sp;
+    u64 calls;
+    u64 running_ns;
+    u64 waiting_ns;
     /* How far the freeing of a linked list has come. */
     u64 chain_next;
     u64 chain_offset;
@@ -125,6 +129,23 @@ static __always_inline struct pending_call *current_call(void)
     return calls.lookup_or_try_init(&tid, &blank);
 }
 
+/* On a busy host, a thread pays for each moment on a CPU with a wait for the next. */
+static __always_inline void read_clocks(struct heap_usage *used, struct pending_call *call)
+{
+#if HAS(OFFSET_task_struct__sched_info)
+    u64 task = bpf_get_current_task();
+    u64 running = read_u64(task + OFFSET_task_struct__se + OFFSET_sched_entity__sum_exec_runtime);
+    u64 waiting = read_u64(task + OFFSET_task_struct__sched_info + OFFSET_sched_info__run_delay);
+
+    if (call->calls > 1) {
+        ADD(used->running_ns, running - call->running_ns);
+        ADD(used->waiting_ns, waiting - call->waiting_ns);
+    }
+    call->running_ns = running;
+    call->waiting_ns = waiting;
+#endif
+}
+
 int on_call(struct pt_regs *registers)
 {
     struct process *process = current_process();
@@ -151,6 +172,8 @@ int on_call(struct pt_regs *registers)
         COUNT_DROP(dropped_allocations);
         return 0;
     }
+    if (call->calls++ % READ_CLOCKS_ONCE_IN == 0)
+        read_clocks(used, call);
     if (call->caller.sp && call->image == old.image) {
         if (is_nested(call, site, STACK_POINTER(registers) + 8))
             return 0;

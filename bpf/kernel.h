@@ -73,6 +73,11 @@ static __always_inline u64 file_at(u64 task, u32 descriptor)
     return read_u64(read_u64(table + OFFSET_fdtable__fd) + descriptor * 8ULL);
 }
 
+static __always_inline bool is_oom_victim(u64 task)
+{
+    return read_u64(read_u64(task + OFFSET_task_struct__signal) + OFFSET_signal_struct__oom_mm);
+}
+
 static __always_inline u64 mix(u64 hash, u64 value)
 {
     hash = (hash ^ value) * 0x9e3779b97f4a7c15ULL;

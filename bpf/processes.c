@@ -1,6 +1,10 @@
 /* The traced processes, by their id in the first PID namespace. */
 
 BPF_F_TABLE("hash", u32, struct process, processes, CAPACITY(65536, 16384), ON_DEMAND);
+/* How they ended, by the pid that memtrace sees. Only a parent can ask the kernel that. */
+BPF_TABLE("lru_hash", u32, struct ending, endings, 4096);
+
+#define SIGNAL_GROUP_EXIT 4
 
 static __always_inline struct process *current_process(void)
 {
@@ -18,7 +22,7 @@ static __always_inline bool recording(void)
 
 static __always_inline void announce_exec(struct process *process)
 {
-    struct exec_event exec = {new_event(EVENT_EXEC), image_of(current_mm())};
+    struct exec_event exec = {new_event(EVENT_EXEC), image_of(current_mm()), bpf_ktime_get_ns()};
 
     process->image = exec.image;
     send(&exec, sizeof exec, NOW);
@@ -30,6 +34,20 @@ static __always_inline bool is_last_thread(void)
     u64 signal = read_u64(bpf_get_current_task() + OFFSET_task_struct__signal);
 
     return read_u32(signal + OFFSET_signal_struct__live) == 0;
+}
+
+static __always_inline void note_ending(u32 pid)
+{
+    u64 task = bpf_get_current_task(), signal = read_u64(task + OFFSET_task_struct__signal);
+    bool is_whole = read_u32(signal + OFFSET_signal_struct__flags) & SIGNAL_GROUP_EXIT;
+    struct ending ending = {
+        bpf_ktime_get_ns(),
+        read_u32(is_whole ? signal + OFFSET_signal_struct__group_exit_code
+                          : task + OFFSET_task_struct__exit_code),
+        is_oom_victim(task),
+    };
+
+    endings.update(&pid, &ending);
 }
 
 /* Forgets the process with its last thread, so that a reused pid is not traced. Threads that exit
@@ -44,6 +62,8 @@ static __always_inline void forget_thread(struct process *process)
     if (!process)
         return;
     if (is_last_thread()) {
+        if (!process->lineage.generation)
+            note_ending(process->pid);
         processes.delete(&pid);
     } else if (process->anchor == (u32)ids) {
         struct event exit = new_event(EVENT_THREAD_EXIT);

@@ -46,6 +46,7 @@ int ask_task(struct bpf_raw_tracepoint_args *context)
     answer->global_pid = read_u32(task + OFFSET_task_struct__tgid);
     answer->global_tid = read_u32(task + OFFSET_task_struct__pid);
     answer->image = image_of(mm);
+    answer->is_oom_victim = is_oom_victim(task);
     bpf_probe_read_kernel(&registers, sizeof registers,
                           (void *)(stack + settings->registers_offset));
     set_cursor(&answer->cursor, &registers, true);

@@ -137,8 +137,8 @@ int on_call_entry(struct bpf_raw_tracepoint_args *context)
 
         if (fetch->kind == FETCH_DESCRIPTOR)
             save_descriptor(call, slot, value);
-        else if (fetch->kind == FETCH_STRINGS ? !save_strings(call, slot, value)
-                                              : value && !save_input(call, fetch, slot, value))
+        else if (!save_list(call, fetch, slot, value) ||
+                 (value && !save_input(call, fetch, slot, value)))
             thread->unread |= 1 << slot;
     }
     call->start = bpf_ktime_get_ns();
@@ -234,6 +234,8 @@ static __always_inline void record_exec(u32 old_tid, u64 binary)
             close_item(call, item, length);
     }
     /* The new stack starts with the number of arguments, and then their list. */
-    if (unread & 2)
-        save_strings(call, 1, read_u64(mm + OFFSET_mm_struct__start_stack) + 8);
+    struct plan *plan = plan_of(call);
+
+    if (unread & 2 && plan)
+        save_list(call, &plan->arguments[1], 1, read_u64(mm + OFFSET_mm_struct__start_stack) + 8);
 }

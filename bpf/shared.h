@@ -33,6 +33,7 @@ struct control {
     u64 stream;
     u64 stream_stacks;
     u64 only_failed;
+    u64 untraced_children;
 };
 
 enum event_type {
@@ -92,6 +93,13 @@ struct process {
 struct exec_event {
     struct event event;
     u64 image;
+    u64 time;
+};
+
+struct ending {
+    u64 time;
+    u32 wait_status;
+    u32 is_oom_victim;
 };
 
 /* A path as its names, each ending in NUL, from the file up to the root. */
@@ -270,12 +278,23 @@ struct answer {
     u32 global_pid;
     u32 global_tid;
     u64 image;
+    u64 is_oom_victim;
     struct mapping mapping;
     struct cursor cursor;
     /* A struct pt_regs, and the thread pointer. */
     u64 registers[21];
     u64 thread_pointer;
     struct path_names path;
+};
+
+/* ---- The supervisor ---- */
+
+/* A thread's sleep would have timed out `ticks` of the kernel's clock after `time`. */
+struct time_out {
+    u64 time;
+    s64 ticks;
+    /* How often the thread had gone to sleep by then. */
+    u64 sleeps;
 };
 
 /* ---- Heap ---- */
@@ -382,6 +401,9 @@ struct heap_usage {
     u64 walks;
     u64 timed_walks;
     u64 walk_ns;
+    /* How long the threads that meet probes have been on a CPU, and have waited for one. */
+    u64 running_ns;
+    u64 waiting_ns;
 };
 
 /* ---- System calls ---- */
@@ -391,6 +413,7 @@ struct heap_usage {
 #define CALL_DATA 832
 #define MAX_STRING 512
 #define MAX_STRINGS 12
+#define MAX_COUNTED_STRINGS 256
 #define MAX_LISTED_STRING 64
 #define NO_ARGUMENT 255
 
@@ -400,6 +423,7 @@ enum fetch_kind {
     FETCH_DESCRIPTOR,
     FETCH_STRING,
     FETCH_STRINGS,
+    FETCH_STRING_COUNT,
     FETCH_IN,
     FETCH_IN_OUT,
     FETCH_OUT,
@@ -440,6 +464,7 @@ enum item_kind {
     ITEM_DESCRIPTOR,
     ITEM_PATH,
     ITEM_SOCKET_NAME,
+    ITEM_COUNT,
 };
 
 struct descriptor {

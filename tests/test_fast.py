@@ -166,7 +166,7 @@ def test_a_target_outlives_tracers_that_are_killed(preload):
         assert target.finish() == 0
 
 
-# Kills memtrace after a given number of ptrace requests, which is inside the pause.
+# Kills memtrace and its supervisor after a given number of ptrace requests, which is inside the pause.
 DIE_IN_THE_PAUSE = """
 import os, sys
 from tracer.cli.main import main
@@ -175,7 +175,7 @@ request, left = Tracee.request, iter(range(int(sys.argv.pop(1))))
 def counted(*arguments):
     request(*arguments)
     if next(left, None) is None:
-        os.kill(os.getpid(), 9)
+        os.kill(os.getppid(), 9), os.kill(os.getpid(), 9)
 Tracee.request = counted
 main()
 """

@@ -147,7 +147,7 @@ def test_no_payload_or_environment_and_where_the_calls_part():
         "getuid() = 0",
         'openat(AT_FDCWD, "/dev/null", O_WRONLY) = 3</dev/null>',
         "write(3</dev/null>, ..., 7) = 7",
-        'execve("/no/such/program", ["program"], ...) = -1 ENOENT',
+        'execve("/no/such/program", [/* 1 argument */], ...) = -1 ENOENT',
     ]
 
 

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from harness import Target, Tracer, build, libc_code, wait_until
 
-from tracer.heap.overhead import OverheadGuard
 from tracer.target.process import Stat
 
 
@@ -42,19 +41,3 @@ def test_a_busy_target_is_let_go():
         assert "Tracing stopped early" in report
         assert "--fast" in report
         assert libc_code(target.pid) == original
-
-
-def first_trip(limit, share_at):
-    guard, cost = OverheadGuard(limit), 0
-    for tick in range(1, 200):
-        cost += share_at(tick / 4) / 4
-        if guard.share_if_tripped(tick / 4, cost):
-            return tick / 4
-    return None
-
-
-def test_the_guard_waits_for_five_seconds_over_the_limit():
-    assert 15 <= first_trip(0.5, lambda now: 0.8 if now > 10 else 0) <= 16
-    assert first_trip(0.5, lambda now: 0.45) is None
-    assert first_trip(0.5, lambda now: 2 if now % 10 < 3 else 0) is None
-    assert first_trip(float("inf"), lambda now: 2) is None

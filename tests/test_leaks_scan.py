@@ -82,7 +82,7 @@ def test_lost_bytes_equal_valgrinds(command):
 def test_check_and_no_scan():
     assert memtrace("leaks", "--check", "--", build("lost.c")).returncode == 3
     assert memtrace("leaks", "--check", "--", "true").returncode == 0
-    report = report_of("leaks", "--check", "--no-scan", "--", build("lost.c"))
+    report = report_of("leaks", "--no-scan", "--", build("lost.c"))
     assert {stack["lost_bytes"] for stack in report["stacks"]} == {None}
 
 

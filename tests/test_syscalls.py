@@ -98,7 +98,7 @@ def test_descriptors_are_resolved_and_payloads_hidden(tmp_path):
     assert re.search(r"pipe2\(\[\d+<pipe:\[(\d+)\]>, \d+<pipe:\[\1\]>\]", text)
     assert f'write(3<{tmp_path}/a \\"b\\"\\n\\303\\251>, ..., 7) = 7' in text
     for line in (
-        'execve("/bin/sh", ["sh", "-c", "exit 3"], ...) = 0',
+        'execve("/bin/sh", [/* 3 arguments */], ...) = 0',
         "+++ exited with 3 +++",
         "syscall_0x3e7(0x1, 0x2, 0x3, 0x4, 0x5, 0x6) = -1 ENOSYS",
         "<anon_inode:[eventfd]>",
@@ -110,7 +110,9 @@ def test_descriptors_are_resolved_and_payloads_hidden(tmp_path):
 
 
 def test_payloads_on_request(tmp_path):
-    assert '"hunter2", 7, MSG_NOSIGNAL' in stream(tmp_path, "--payloads", "-e", "sendto")
+    text = stream(tmp_path, "--payloads", "-f", "-e", "sendto,execve")
+    assert '"hunter2", 7, MSG_NOSIGNAL' in text
+    assert 'execve("/bin/sh", ["sh", "-c", "exit 3"], ...) = 0' in text
 
 
 def names_in(text):

@@ -185,6 +185,16 @@ class ElfFile:
         return dict(zip(slots["address"].tolist(), names, strict=True))
 
     @functools.cached_property
+    def call_slots(self) -> set[int]:
+        """Those of `imports` that only the file's stubs read, to jump through them."""
+        return self._relocated(_R_JUMP_SLOT)
+
+    @functools.cached_property
+    def address_slots(self) -> set[int]:
+        """Those of `imports` that its code may read for any purpose. The rest are its variables."""
+        return self._relocated(_R_GLOB_DAT)
+
+    @functools.cached_property
     def indirect_slots(self) -> dict[int, int]:
         """The slots that a function of this file fills at the start, and that function."""
         entries = self._relocations(".rela.plt", ".rela.dyn")
@@ -207,6 +217,10 @@ class ElfFile:
             )
             for h in headers
         ]
+
+    def _relocated(self, kind: int) -> set[int]:
+        entries = self._relocations(".rela.plt", ".rela.dyn")
+        return set(entries["address"][entries["type"] == kind].tolist())
 
     def _relocations(self, *sections: str) -> NDArray[Any]:
         content = b"".join(map(self.contents, sections))

@@ -10,6 +10,7 @@ from tracer.calls.descriptors import describe, escape
 from tracer.calls.record import RawCall
 from tracer.calls.structures import address, hexadecimal
 from tracer.capture.signals import signal_name
+from tracer.units import counted
 
 _AT_FDCWD = -100
 _PAYLOAD_BYTES = 64
@@ -27,8 +28,8 @@ class Argument:
     # Bytes for each one of the count, and how many places after this argument the count is.
     unit: int = 0
     count_after: int | None = None
-    # What a program reads or writes is saved only if the user asks for it.
-    is_payload: bool = False
+    # For what may be secret: what is fetched in its place, unless the user asks for it.
+    discreet_fetch: int | None = None
 
 
 def signed(value: int, bits: int = 32) -> int:
@@ -84,6 +85,10 @@ def _pair(call: RawCall, slot: int) -> str:
 
 
 def _strings(call: RawCall, slot: int) -> str:
+    if (item := call.item(slot, const.ITEM_COUNT)) is not None:
+        count = int.from_bytes(item, "little")
+        more = " or more" * (count == const.MAX_COUNTED_STRINGS)
+        return f"[/* {counted(count, 'argument')}{more} */]"
     saved = [(kind, data) for at, kind, data in call.items if at == slot]
     words = [structures.string(data) for kind, data in saved if kind == const.ITEM_BEFORE]
     if not saved:
@@ -166,7 +171,14 @@ def _new_address(call: RawCall, slot: int) -> str | None:
 
 
 _SOCKET_ADDRESS_BYTES = 128
-_SENT = Argument(_payload, const.FETCH_IN, _PAYLOAD_BYTES, unit=1, count_after=1, is_payload=True)
+_SENT = Argument(
+    _payload,
+    const.FETCH_IN,
+    _PAYLOAD_BYTES,
+    unit=1,
+    count_after=1,
+    discreet_fetch=const.FETCH_NOTHING,
+)
 
 KINDS: dict[str, Argument] = {
     # Values
@@ -198,7 +210,7 @@ KINDS: dict[str, Argument] = {
     ">fds": Argument(_pair, const.FETCH_DESCRIPTOR_PAIR, 8),
     # Memory that the call reads
     "path": _memory(structures.string, const.FETCH_STRING, 0),
-    "strings": Argument(_strings, const.FETCH_STRINGS),
+    "strings": Argument(_strings, const.FETCH_STRINGS, discreet_fetch=const.FETCH_STRING_COUNT),
     "hidden": Argument(lambda call, slot: "..." if call.arguments[slot] else "NULL"),
     "payload": _SENT,
     "offset": _in(structures.long_integer, 8),

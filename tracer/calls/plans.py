@@ -36,9 +36,10 @@ def build_plans(chosen: Collection[str], *, payloads: bool) -> bytes:
         plan.is_skipped = name not in chosen
         plan.returns_descriptor = prototype.result == "fd"
         for slot, each in enumerate(() if plan.is_skipped else prototype.arguments):
-            if each.fetch and (payloads or not each.is_payload):
+            fetch = each.fetch if payloads or each.discreet_fetch is None else each.discreet_fetch
+            if fetch:
                 count = const.NO_ARGUMENT if each.count_after is None else slot + each.count_after
-                plan.arguments[slot] = struct.fetch(each.fetch, count, each.unit, size=each.size)
+                plan.arguments[slot] = struct.fetch(fetch, count, each.unit, size=each.size)
     return bytes(plans)
 
 

@@ -72,6 +72,9 @@ class Recording(Investigation):
     def poll(self, elapsed: float) -> None:
         self.kernel.dispatch(_POLL_SECONDS)
 
+    def ending_of(self, process: Process) -> str | None:
+        return self.kernel.describe_ending(process.pid)
+
     def has_descendants(self) -> bool:
         return len(self.members()) > 0
 

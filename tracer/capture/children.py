@@ -5,6 +5,9 @@ from dataclasses import dataclass
 from tracer.capture.run import Run
 from tracer.capture.stacks import Frame, Stack
 
+SPIN_KINDS = ("syscall", "cpu", "fault")
+SIGTERM_FATES = ("default", "blocked", "ignored", "caught")
+
 
 @dataclass(frozen=True)
 class Birth:
@@ -85,7 +88,6 @@ class Spin:
     pid: int
     tid: int
     name: str
-    # "syscall", "cpu" or "fault".
     kind: str
     cycle: tuple[str, ...]
     # Calls or faults.
@@ -96,7 +98,7 @@ class Spin:
     shared: Frame | None
     birth: Birth
     blocked_signals: tuple[str, ...]
-    # What SIGTERM would meet: "default", "blocked", "ignored" or "caught".
+    # What SIGTERM would meet.
     sigterm: str
     sigterm_is_pending: bool
     waiters: tuple[Waiter, ...]

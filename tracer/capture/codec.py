@@ -17,10 +17,18 @@ from tracer.capture.stacks import Cut, Frame, Stack
 Convert = Callable[[Any], Any]
 _MAX_STACK_FRAMES = 8192
 _LARGEST = 2**64
+_INDEX = {int}
 
 
 class Malformed(Exception):
-    pass
+    """The only sign of a damaged file. Any other exception is a bug."""
+
+
+class Table(dict[Any, Any]):
+    """Entries that a file refers to by number or name."""
+
+    def __missing__(self, key: Any) -> Any:
+        raise Malformed(f"it lacks {key!r}")
 
 
 def _optional(kind: Any) -> Any:
@@ -91,17 +99,22 @@ class Decoder:
     ) -> None:
         self._converters: dict[Any, Convert] = {}
         plain = list(map(self._object(Frame), _checked(frames, list)))
-        self._frames = dict(enumerate(plain))
+        self._frames = Table(enumerate(plain))
         self._renamed = rename(plain)
         self._frames |= {index: chain[-1] for index, chain in self._renamed.items()}
-        self._stacks = dict(enumerate(map(self._stack, _checked(stacks, list))))
-        self._converters |= {Frame: self._frames.__getitem__, Stack: self._stacks.__getitem__}
+        self._stacks = Table(enumerate(map(self._stack, _checked(stacks, list))))
+        self._converters |= {
+            Frame: lambda index: self._frames[_checked(index, int)],
+            Stack: lambda index: self._stacks[_checked(index, int)],
+        }
 
     def decode(self, kind: Any, value: Any) -> Any:
         return self._converter(kind)(value)
 
     def _stack(self, value: Any) -> Stack:
-        indexes = value["frames"]
+        indexes = member(value, "frames", list)
+        if not _INDEX.issuperset(map(type, indexes)):
+            raise Malformed("a stack has something else than frames")
         if len(indexes) > _MAX_STACK_FRAMES:
             raise Malformed(f"a stack has {len(indexes)} frames")
         if self._renamed:
@@ -110,7 +123,7 @@ class Decoder:
             )
         else:
             frames = tuple(map(self._frames.__getitem__, indexes))
-        return Stack(frames, Cut(value["cut"]) if "cut" in value else None)
+        return Stack(frames, self.decode(Cut, value["cut"]) if "cut" in value else None)
 
     def _converter(self, kind: Any) -> Convert:
         if kind not in self._converters:
@@ -127,14 +140,29 @@ class Decoder:
             item = self._converter(typing.get_args(kind)[0])
             return lambda values: tuple(map(item, _checked(values, list)))
         if issubclass(kind, enum.Enum):
-            return typing.cast(Convert, kind)
+            members = Table((each.value, each) for each in kind)
+            return lambda value: members[_checked(value, str)]
         return {int: _integer, float: _number}.get(kind) or (lambda value: _checked(value, kind))
 
     def _object(self, kind: Any) -> Convert:
         fields = {field.name: self._converter(field.type) for field in dataclasses.fields(kind)}
-        return lambda value: kind(
-            **{name: fields[name](member) for name, member in value.items() if name in fields}
-        )
+        required = {f.name for f in dataclasses.fields(kind) if f.default is dataclasses.MISSING}
+
+        def convert(value: Any) -> Any:
+            if not _checked(value, dict).keys() >= required:
+                raise Malformed(f"it lacks {min(required - value.keys())!r}")
+            return kind(
+                **{name: fields[name](each) for name, each in value.items() if name in fields}
+            )
+
+        return convert
+
+
+def member(value: Any, name: str, kind: type) -> Any:
+    """Of a JSON object."""
+    if name not in _checked(value, dict):
+        raise Malformed(f"it lacks {name!r}")
+    return _checked(value[name], kind)
 
 
 def _checked(value: Any, kind: type) -> Any:

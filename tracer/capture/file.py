@@ -5,13 +5,15 @@ import gzip
 import json
 import os
 import stat
-import zlib
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-from tracer.capture.codec import Decoder, Encoder, Malformed
+from tracer.capture.codec import Decoder, Encoder, Malformed, Table, member
 from tracer.capture.findings import COMMANDS, Capture
+from tracer.capture.fitting import cut_down
 from tracer.capture.stacks import Frame
+from tracer.capture.validation import validate
 from tracer.errors import MemtraceError
 from tracer.units import format_size
 
@@ -19,30 +21,23 @@ FORMAT, VERSION = "memtrace capture", 1
 MAX_BYTES = 2**28
 SIGNATURE = json.dumps({"format": FORMAT})[:-1].encode()
 _MAX_HEADER_BYTES = 1024
+_MARGIN, _LEAST_SHARE = 0.97, 0.05
 
 Rename = Callable[[list[Frame]], dict[int, tuple[Frame, ...]]]
-# What a file that is not as it should be can raise, while it is decoded or shown.
-DAMAGE = (
-    Malformed,
-    LookupError,
-    TypeError,
-    ValueError,
-    AttributeError,
-    ArithmeticError,
-    RecursionError,
-)
 
 
 def to_bytes(capture: Capture) -> bytes:
-    encoder = Encoder()
-    findings = encoder.encode(capture)
-    tables = {"frames": encoder.frames, "stacks": encoder.stacks, "capture": findings}
-    body = json.dumps(tables, separators=(",", ":")).encode() + b"\n"
-    if len(body) > MAX_BYTES:
-        raise MemtraceError(
-            f"The capture would be over {format_size(MAX_BYTES)}, which no memtrace could open.",
-            "Leave out --show-allocs, or narrow the trace.",
-        )
+    """What does not fit is left out, and counted in the capture."""
+    body, share = _body(capture), 1.0
+    while len(body) > MAX_BYTES:
+        share *= _MARGIN * MAX_BYTES / len(body)
+        body = _body(smaller := cut_down(capture, share))
+        if share < _LEAST_SHARE:
+            if smaller == capture:
+                raise MemtraceError(
+                    f"The capture would be over {format_size(MAX_BYTES)}.", "Trace fewer processes."
+                )
+            capture, share = cut_down(capture, 0), 1.0
     header = {
         "format": FORMAT,
         "version": VERSION,
@@ -52,32 +47,36 @@ def to_bytes(capture: Capture) -> bytes:
     return gzip.compress(json.dumps(header).encode() + b"\n" + body, compresslevel=3)
 
 
+def _body(capture: Capture) -> bytes:
+    encoder = Encoder()
+    findings = encoder.encode(capture)
+    tables = {"frames": encoder.frames, "stacks": encoder.stacks, "capture": findings}
+    return json.dumps(tables, separators=(",", ":")).encode() + b"\n"
+
+
 def load(path: Path, rename: Rename = lambda frames: {}) -> Capture:
-    try:
-        with gzip.open(path) as file:
-            header = json.loads(file.readline(_MAX_HEADER_BYTES))
-            _check_header(path, header["version"], header["bytes"])
-            # Reading to the end has gzip verify its checksum.
-            body = file.read(header["bytes"] + 1)
-        if len(body) != header["bytes"]:
-            raise Malformed("its length is not the one in its header")
-        tables = json.loads(body)
-        kind = {command: kind for kind, command in COMMANDS.items()}[header["command"]]
-        capture: Capture = Decoder(tables["frames"], tables["stacks"], rename).decode(
-            kind, tables["capture"]
-        )
-    except EOFError:
-        raise damaged(path, "it is cut short") from None
-    except (zlib.error, gzip.BadGzipFile, *DAMAGE) as error:
-        raise damaged(path, error) from None
+    """Raises Malformed, or what gzip does."""
+    with gzip.open(path) as file:
+        header = _parse(file.readline(_MAX_HEADER_BYTES))
+        size = member(header, "bytes", int) if member(header, "version", int) <= VERSION else 0
+        _check_header(path, header["version"], size)
+        # Reading to the end has gzip verify its checksum.
+        body = file.read(size + 1)
+    if len(body) != size:
+        raise Malformed("its length is not the one in its header")
+    tables = _parse(body)
+    kind = Table((name, kind) for kind, name in COMMANDS.items())[member(header, "command", str)]
+    decoder = Decoder(member(tables, "frames", list), member(tables, "stacks", list), rename)
+    capture: Capture = decoder.decode(kind, member(tables, "capture", dict))
+    validate(capture)
     return capture
 
 
-def damaged(path: Path, reason: object) -> MemtraceError:
-    detail = f"it lacks {reason}" if isinstance(reason, KeyError) else str(reason)
-    return MemtraceError(
-        f"{path} is damaged: {detail[:200]}.", "Copy it again from the host that saved it."
-    )
+def _parse(line: bytes) -> Any:
+    try:
+        return json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise Malformed(error) from None
 
 
 def _check_header(path: Path, version: int, size: int) -> None:

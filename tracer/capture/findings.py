@@ -14,18 +14,3 @@ COMMANDS: dict[type, str] = {
     CallsCapture: "syscalls",
     RssCapture: "rss",
 }
-
-
-def has_findings(capture: Capture) -> bool:
-    """What --check fails on."""
-    match capture:
-        case HeapCapture():
-            return any(holder.lost_count for holder in capture.holders)
-        case ForksCapture():
-            return bool(capture.crashes)
-        case SpinsCapture():
-            return bool(capture.spins)
-        case CallsCapture():
-            return bool(capture.double_closes)
-        case RssCapture():
-            return any(footprint.is_growing for footprint in capture.footprints)

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from tracer.capture.run import Run
 from tracer.capture.stacks import Stack
 
+SCAN_INTERRUPTED = "the scan was interrupted"
+
 
 @dataclass(frozen=True, slots=True)
 class Block:
@@ -40,6 +42,8 @@ class Holder:
     # For a Go heap, which is seen whole: how much of `bytes` came during the trace.
     growth_bytes: int | None = None
     blocks: tuple[Block, ...] = ()
+    # If an exec freed it: which of the process's execs during the trace, from 1.
+    before_exec: int | None = None
 
     @property
     def verdict(self) -> str:
@@ -114,6 +118,10 @@ class HeapActivity:
     go_problem: str | None = None
     # The processes that it started, with no -f.
     untraced_children: int = 0
+    # As in a holder. A process has one activity for each exec that is listed, and one for the rest.
+    before_exec: int | None = None
+    # Seconds into the trace, if it exited or exec'd.
+    ended_at: float | None = None
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 from typing import Any
 
-from tracer.capture.codec import Malformed
+from tracer.capture.codec import Malformed, Table
 from tracer.capture.heap import HeapActivity, HeapCapture, Holder
 from tracer.capture.pprof_schema import profile_class
 from tracer.capture.run import Host, ProcessInfo, Run
@@ -13,8 +13,9 @@ from tracer.capture.sampling import scaled
 from tracer.capture.stacks import Frame, Stack
 
 TEXT_SIGNATURE = b"heap profile: "
-_RECORD = re.compile(r"(\d+): (\d+) \[\d+: \d+\] @")
-_FRAME = re.compile(r"#\s+(0x\w+)(?:\s+(.+?)\+0x\w+\s+(.*):(\d+))?")
+_RECORD = re.compile(r"(\d{1,19}): (\d{1,19}) \[\d+: \d+\] @")
+_RATE = re.compile(r"/\s*(\d{1,19})\s*$")
+_FRAME = re.compile(r"#\s+(0x[0-9a-fA-F]{1,16})(?:\s+(.+?)\+0x\w+\s+(.*):(\d{1,19}))?")
 _MAX_FRAMES = 50_000_000
 
 
@@ -53,15 +54,17 @@ def _merged(holders: Iterable[Holder]) -> Iterator[Holder]:
 
 
 def _binary_holders(profile: Any, name: str) -> Iterator[Holder]:
-    strings = list(profile.string_table)
-    if not profile.sample_type or strings[:1] != [""]:
+    strings = Table(enumerate(profile.string_table))
+    if not all(type(each) is str for each in strings.values()):
+        raise Malformed("a name in it is not text")
+    if not profile.sample_type or strings.get(0) != "":
         raise NotAProfile
     kinds = [strings[each.type] for each in profile.sample_type]
     if "inuse_space" not in kinds or "inuse_objects" not in kinds:
         raise NotAProfile(f"a pprof profile of {', '.join(kinds)}, and not of the heap")
     modules = {each.id: PurePosixPath(strings[each.filename]).name for each in profile.mapping}
-    functions = {each.id: (strings[each.name], strings[each.filename]) for each in profile.function}
-    locations = {}
+    functions = Table((e.id, (strings[e.name], strings[e.filename])) for e in profile.function)
+    locations = Table()
     for location in profile.location:
         module, last = modules.get(location.mapping_id) or name, len(location.line) - 1
         frames = [
@@ -79,13 +82,17 @@ def _binary_holders(profile: Any, name: str) -> Iterator[Holder]:
         budget -= sum(len(locations[at]) for at in sample.location_id)
         if budget < 0:
             raise Malformed("it has over 50 million frames")
+        if len(sample.value) != len(kinds):
+            raise Malformed("a sample lacks some of its values")
         stack = Stack(tuple(frame for at in sample.location_id for frame in locations[at]))
         yield Holder(0, stack, sample.value[size_at], sample.value[count_at])
 
 
 def _text_holders(lines: list[str], name: str) -> Iterator[Holder]:
     # Go writes twice the sampling rate there.
-    rate = int(lines[0].rpartition("/")[2]) // 2
+    if not (header := _RATE.search(lines[0])):
+        raise NotAProfile
+    rate = int(header[1]) // 2
     records: list[tuple[int, int, list[Frame]]] = []
     known: dict[str, Frame] = {}
     for line in lines[1:]:

@@ -34,6 +34,8 @@ class Footprint:
     # The pids that it had before each restart.
     earlier_pids: tuple[int, ...] = ()
     has_exited: bool = False
+    # The figures end at an exec. The new program has a footprint of its own.
+    has_execed: bool = False
 
     @property
     def verdict(self) -> str:

@@ -57,6 +57,8 @@ class Run:
     # What the reader must know to trust the report, as sentences.
     notes: tuple[str, ...] = ()
     filtered: Filtered | None = None
+    # What the trace did not cover, beyond its drops. Each completes "Not checked, because ...".
+    gaps: tuple[str, ...] = ()
 
     def process(self, pid: int) -> ProcessInfo:
         return next((each for each in self.processes if each.pid == pid), ProcessInfo(pid, "?"))

@@ -45,3 +45,12 @@ def signal_code(signal: int, code: int) -> str:
     if 0 < code <= len(names.split()):
         return f"{prefix}_{names.split()[code - 1]}"
     return _SHARED_CODES.get(code, str(code))
+
+
+def describe_ending(wait_status: int, *, is_oom_victim: bool = False) -> str:
+    """Completes "The process ..."."""
+    if is_oom_victim:
+        return "was killed by SIGKILL from the OOM killer"
+    if number := wait_status & 0x7F:
+        return f"was killed by {signal_name(number)}"
+    return f"exited with status {wait_status >> 8}" if wait_status else "exited"

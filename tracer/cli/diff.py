@@ -6,7 +6,8 @@ from typing import Any
 
 import click
 
-from tracer.cli.options import FINDING_STATUS, Parsed, format_options
+from tracer.cli.checking import end_check
+from tracer.cli.options import Parsed, format_options
 from tracer.errors import MemtraceError
 from tracer.units import parse_size
 
@@ -66,8 +67,8 @@ def diff(
       memtrace diff 8.6.mtrace 8.8.mtrace --per 100000
       memtrace diff main.mtrace branch.mtrace --check --threshold 5%
     """
+    from tracer.capture.checking import why_incomplete
     from tracer.capture.diff import compare
-    from tracer.capture.file import DAMAGE, damaged
     from tracer.capture.findings import COMMANDS
     from tracer.capture.heap import HeapCapture
     from tracer.capture.rss import RssCapture
@@ -84,15 +85,13 @@ def diff(
             f"{COMMANDS[type(after)]}.",
             "diff compares two captures of leaks, or two of rss.",
         )
-    try:
-        result = compare(before, after, per)
-        page = html_diff if options.format == "html" else diff_report
-        options.write(
-            json_diff(result) if options.format == "json" else [page(result, options.view)],
-            [old, new],
-        )
-    except DAMAGE as error:
-        raise damaged(Path(f"{old} or {new}"), error) from None
+    result = compare(before, after, per)
+    page = html_diff if options.format == "html" else diff_report
+    options.write(
+        json_diff(result) if options.format == "json" else [page(result, options.view)], [old, new]
+    )
     limit, is_share = threshold
-    if options.check and (result.share if is_share else result.total) > limit:
-        raise SystemExit(FINDING_STATUS)
+    if options.check:
+        sides = ((old, before), (new, after))
+        gaps = (f"in {path}, {gap}" for path, each in sides for gap in why_incomplete(each))
+        end_check((result.share if is_share else result.total) > limit, gaps)

@@ -1,10 +1,11 @@
 """`memtrace forkcrash`."""
 
-from tracer.cli.options import TraceOptions, trace_command
+from tracer.cli.options import TraceOptions, payloads_option, trace_command
 
 
 @trace_command()
-def forkcrash(options: TraceOptions) -> None:
+@payloads_option
+def forkcrash(options: TraceOptions, payloads: bool) -> None:
     """Explain why a daemon's children die or hang.
 
     With -n, it also picks up a daemon that is restarted, and runs until it is stopped.
@@ -20,4 +21,4 @@ def forkcrash(options: TraceOptions) -> None:
     from tracer.render.view import View
 
     require_tracing()
-    run_trace(options, lambda: ForksInvestigation(options.names), View())
+    run_trace(options, lambda: ForksInvestigation(options.names, payloads=payloads), View())

@@ -91,7 +91,7 @@ def _parse_function(text: str) -> tuple[str, int]:
     type=Parsed("percent|off", _parse_overhead),
     default="50",
     show_default=True,
-    help="Stop when the probes take this much of a CPU from an attached process for 5 s.",
+    help="Stop when tracing takes this much of the time that an attached process has.",
 )
 def leaks(
     options: TraceOptions,

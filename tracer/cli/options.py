@@ -11,8 +11,6 @@ import click
 
 from tracer.units import parse_duration, parse_size
 
-FINDING_STATUS = 3
-
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
 
@@ -81,7 +79,16 @@ def combine(*decorators: Decorator) -> Decorator:
 
 
 check_option = click.option(
-    "--check", is_flag=True, help="Exit with status 3 if there is a finding."
+    "--check",
+    is_flag=True,
+    help="Exit with status 3 if there is a finding, or 1 if not everything could be checked.",
+)
+
+payloads_option = click.option(
+    "--payloads",
+    is_flag=True,
+    help="Show the arguments of each exec, and the first 64 bytes read or written. They may be "
+    "secret.",
 )
 
 _shared = combine(

@@ -9,7 +9,7 @@ from pathlib import Path
 from tracer.capture.filters import filtered
 from tracer.capture.findings import Capture
 from tracer.capture.heap import HeapCapture
-from tracer.capture.opening import open_capture
+from tracer.capture.opening import is_capture, open_capture
 from tracer.capture.suppressions import read_rules, suppress
 from tracer.cli.terminal import terminal
 from tracer.errors import MemtraceError
@@ -39,7 +39,7 @@ class ReadOptions:
 
     @property
     def view(self) -> View:
-        return View(self.top, self.sort, summary=True, calls=True)
+        return View(self.top, self.sort, summary=True, calls=True, is_saved=True)
 
     def read(self, path: Path) -> Capture:
         rules = [rule for each in self.suppress for rule in read_rules(each)]
@@ -60,6 +60,11 @@ class ReadOptions:
             if self.output.exists() and any(map(self.output.samefile, inputs)):
                 raise MemtraceError(
                     f"{self.output} is the capture itself.", "Give -o another name."
+                )
+            if is_capture(self.output):
+                raise MemtraceError(
+                    f"{self.output} is a capture, which -o does not overwrite.",
+                    "Give -o another name.",
                 )
             with self.output.open("wb") as file:
                 file.writelines(each.encode() if isinstance(each, str) else each for each in pieces)

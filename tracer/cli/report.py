@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tracer.cli.options import FINDING_STATUS, format_options
+from tracer.cli.checking import end_check
+from tracer.cli.options import format_options
 from tracer.errors import MemtraceError
 
 if TYPE_CHECKING:
@@ -26,8 +27,7 @@ def report(file: Path, **values: Any) -> None:
       memtrace report lrmd.mtrace --format html -o lrmd.html
       memtrace report lrmd.mtrace --debug-dir ./debug --focus libcrm
     """
-    from tracer.capture.file import DAMAGE, damaged
-    from tracer.capture.findings import has_findings
+    from tracer.capture.checking import has_findings, why_unchecked
     from tracer.cli.reading import ReadOptions
 
     options = ReadOptions(**values)
@@ -37,12 +37,9 @@ def report(file: Path, **values: Any) -> None:
             f"{counts} Nothing is left to report on.",
             "--focus takes a regular expression for a function or a module: check its spelling.",
         )
-    try:
-        options.write(_render(capture, options.format, options.view), [file])
-    except DAMAGE as error:
-        raise damaged(file, error) from None
-    if options.check and has_findings(capture):
-        raise SystemExit(FINDING_STATUS)
+    options.write(_render(capture, options.format, options.view), [file])
+    if options.check:
+        end_check(has_findings(capture), why_unchecked(capture))
 
 
 def _render(capture: "Capture", form: str, view: "View") -> Iterable[str | bytes]:

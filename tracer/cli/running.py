@@ -3,14 +3,15 @@
 import contextlib
 import time
 from collections.abc import Callable
-from pathlib import Path
+from dataclasses import replace
 
-from tracer.capture.file import CaptureFile
-from tracer.capture.findings import Capture, has_findings
+from tracer.capture.checking import has_findings, why_unchecked
+from tracer.capture.findings import Capture
 from tracer.capture.rss import RssCapture
-from tracer.cli.options import FINDING_STATUS, TraceOptions
+from tracer.cli.checking import end_check
+from tracer.cli.options import TraceOptions
+from tracer.cli.saving import Saver
 from tracer.cli.terminal import terminal
-from tracer.errors import MemtraceError
 from tracer.render.json_report import json_report
 from tracer.render.report import news_text, text_report
 from tracer.render.rss_text import rss_table
@@ -19,26 +20,36 @@ from tracer.session.investigation import Investigation
 from tracer.session.loop import Periodic, Trace
 from tracer.session.targets import Selection, Targets
 from tracer.target.process import Process
+from tracer.units import counted
 
 _SAVE_SECONDS = 60
 _REDRAW_SECONDS = 1
 
 
-class _Saver:
-    """A capture that cannot be saved stops neither the trace nor its report."""
+class _EarlyPrinter:
+    """Prints while the trace goes on. With nobody to read it, only a trace that saves goes on."""
 
-    def __init__(self, path: Path, *, force: bool) -> None:
-        self._file = CaptureFile(path, force=force)
-        self.failure: MemtraceError | None = None
+    def __init__(self, options: TraceOptions, investigation: Investigation, view: View) -> None:
+        self._options = options
+        self._investigation = investigation
+        self._view = view
+        self.skipped = 0
 
-    def try_to_save(self, capture: Capture, *, is_last: bool = False) -> None:
-        try:
-            self._file.save(capture)
-            self.failure = None
-        except MemtraceError as error:
-            if not (self.failure or is_last):
-                terminal.say(f"{error.cause} Tracing goes on, and saving is tried again.")
-            self.failure = error
+    def news(self, capture: Capture) -> None:
+        self._print(news_text(capture))
+
+    def report(self, capture: Capture) -> None:
+        if terminal.is_backed_up:
+            self.skipped += 1
+        else:
+            self._print(f"[{time.strftime('%H:%M:%S')}]\n{text_report(capture, self._view)}\n")
+
+    def _print(self, text: str) -> None:
+        if self._options.as_json:
+            terminal.say_lines(text)
+        else:
+            terminal.report_early(text)
+        self._investigation.is_finished |= terminal.is_unread and not self._options.write
 
 
 def _draw_table(capture: Capture) -> None:
@@ -58,39 +69,29 @@ def run_trace(
     selection = Selection(
         options.pids, options.names, options.command, options.wait, found, options.as_json
     )
-    with contextlib.ExitStack() as cleanup:
-        saver = _Saver(options.write, force=options.force) if options.write else None
-        targets = Targets(selection, terminal.say)
-        cleanup.callback(targets.close)
-        investigation = create()
-        cleanup.callback(investigation.close)
-
-        def print_early(text: str) -> None:
-            if options.as_json:
-                terminal.say_lines(text)
-            else:
-                terminal.report([text])
-            investigation.is_finished |= terminal.is_unread
-
-        def print_progress(capture: Capture) -> None:
-            print_early(f"[{time.strftime('%H:%M:%S')}]\n{text_report(capture, view)}\n")
-
-        periodic = [Periodic(interval, print_progress)] if interval else []
-        if live_table and terminal.is_live:
-            periodic.append(Periodic(_REDRAW_SECONDS, _draw_table))
-        if saver:
-            periodic.append(
-                Periodic(min(interval or _SAVE_SECONDS, _SAVE_SECONDS), saver.try_to_save)
-            )
-        capture = Trace(investigation, targets, terminal).run(
-            options.duration, periodic, lambda news: print_early(news_text(news))
-        )
-        if saver:
-            saver.try_to_save(capture, is_last=True)
+    view = replace(view, is_saved=bool(options.write))
+    saver = Saver(options.write, force=options.force) if options.write else None
+    with contextlib.closing(Targets(selection, terminal.say)) as targets:
+        # The probes go before anything that may wait for a disk or a reader.
+        with contextlib.closing(create()) as investigation:
+            printer = _EarlyPrinter(options, investigation, view)
+            periodic = [Periodic(interval, printer.report)] if interval else []
+            if live_table and terminal.is_live:
+                periodic.append(Periodic(_REDRAW_SECONDS, _draw_table))
+            if saver:
+                seconds = min(interval or _SAVE_SECONDS, _SAVE_SECONDS)
+                periodic.append(Periodic(seconds, saver.save_if_idle))
+            trace = Trace(investigation, targets, terminal)
+            capture = trace.run(options.duration, periodic, printer.news)
+            if saver:
+                saver.save(capture)
+        if printer.skipped:
+            skipped = counted(printer.skipped, "report")
+            terminal.say(f"Left out {skipped} of -i, since the output was not being read.")
         terminal.report(
             json_report(capture, view) if options.as_json else [text_report(capture, view)]
         )
-    if saver and saver.failure:
-        raise saver.failure
-    if options.check and has_findings(capture):
-        raise SystemExit(FINDING_STATUS)
+    if saver:
+        saver.finish()
+    if options.check:
+        end_check(has_findings(capture), why_unchecked(capture))

@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
-from tracer.cli.options import TraceOptions, trace_command
+from tracer.cli.options import TraceOptions, payloads_option, trace_command
 
 _SURVEY_SECONDS = 2
 
 
 @trace_command(needs_target=False)
-def spin(options: TraceOptions) -> None:
+@payloads_option
+def spin(options: TraceOptions, payloads: bool) -> None:
     """Show the loop of a process that burns CPU, and why it ignores SIGTERM.
 
     With no target, it examines the processes that are burning CPU now, for 2 s.
@@ -29,4 +30,9 @@ def spin(options: TraceOptions) -> None:
     is_survey = not options.has_target and not options.duration
     if is_survey:
         options = replace(options, duration=_SURVEY_SECONDS)
-    run_trace(options, lambda: SpinsInvestigation(announce=not is_survey), View(), found=found)
+    run_trace(
+        options,
+        lambda: SpinsInvestigation(announce=not is_survey, payloads=payloads),
+        View(),
+        found=found,
+    )

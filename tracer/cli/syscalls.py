@@ -2,7 +2,7 @@
 
 import click
 
-from tracer.cli.options import TraceOptions, trace_command
+from tracer.cli.options import TraceOptions, payloads_option, trace_command
 
 
 @trace_command()
@@ -19,9 +19,7 @@ from tracer.cli.options import TraceOptions, trace_command
 @click.option("--failed", is_flag=True, help="Only the calls that fail.")
 @click.option("-k", "--stacks", is_flag=True, help="Show each call's stack.")
 @click.option("-c", "--summary", is_flag=True, help="Add the calls up, in place of the stream.")
-@click.option(
-    "--payloads", is_flag=True, help="Show the first 64 bytes read or written. They may be secret."
-)
+@payloads_option
 def syscalls(
     options: TraceOptions,
     follow: bool,
@@ -49,6 +47,8 @@ def syscalls(
         chosen = choose_calls(expressions)
     except ValueError as error:
         raise click.BadParameter(str(error), param_hint="-e") from None
+    if options.check and "close" not in chosen:
+        raise click.UsageError("--check looks for a double close, and -e leaves out close.")
     require_tracing()
     calls = CallsOptions(
         chosen,

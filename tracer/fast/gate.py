@@ -5,6 +5,7 @@ import fcntl
 import os
 import time
 from collections.abc import Sequence
+from itertools import compress
 
 import numpy as np
 
@@ -14,13 +15,17 @@ from tracer.binary.probe_sites import ARGUMENT_REGISTERS
 from tracer.capture.sampling import DISTANCES, sample_distances
 from tracer.errors import MemtraceError
 from tracer.fast.assembler import assemble
-from tracer.fast.injection import USE_SAMPLE, Injector
+from tracer.fast.injection import USE_SAMPLE, inject, prepare_injection
 from tracer.fast.slots import Route, Slots
-from tracer.target.loader import loaded_objects
-from tracer.target.mappings import read_mappings
-from tracer.target.memory import LiveMemory, touched_pages
-from tracer.target.process import Process, Stat, any_thread_has, is_confined
-from tracer.target.ptrace import Tracee
+from tracer.kernel.programs import Programs
+from tracer.supervisor.client import Supervisor
+from tracer.supervisor.holds import Hold
+from tracer.target.address_space import AddressSpace
+from tracer.target.loader import LoadedObject
+from tracer.target.mappings import open_mapped_file, read_mappings
+from tracer.target.memory import LiveMemory
+from tracer.target.pages import touched_pages
+from tracer.target.process import Process, Stat, is_confined
 
 _NAME = "/memfd:memtrace-gate"
 _SHARD_BITS, _BUCKET_BITS, _CODE_BYTES = 8, 14, 2**15
@@ -40,63 +45,65 @@ _RECHECK_SECONDS = 0.25
 
 class Gate:
     def __init__(
-        self, process: Process, allocators: Sequence[Allocator], rate: int, held: Tracee | None
+        self,
+        process: Process,
+        space: AddressSpace,
+        objects: Sequence[LoadedObject],
+        allocators: Sequence[Allocator],
+        *,
+        rate: int,
+        programs: Programs,
+        supervisor: Supervisor,
+        hold: Hold | None = None,
     ) -> None:
-        """Refuses before it touches anything. `held` is a thread that memtrace holds already."""
+        """Refuses before it touches anything. `hold` is one that the process is in already."""
         self._process = process
-        self._main = main = _check(process, allocators, held)
+        self._space = space
+        self._main = main = _check(process, objects[0], allocators)
         # Each distinct function, by its address, with its names.
         self.functions = _gated_functions(allocators)
         self.code = assemble("gate.s", _SYMBOLS, self._source_lines())
-        self.pause_seconds = 0.0
         # How many samples found their bucket of the gate's filter full.
         self.overflows = 0
         with contextlib.ExitStack() as descriptors:
             descriptors.callback(os.close, _lock(process))
-            self._base, self.file = self._find() or self._map(held)
+            self._base, self.file = self._find() or self._map(objects, supervisor, hold)
             descriptors.callback(os.close, self.file)
-            self._prepare(main, rate)
+            data = sample_distances(rate).tobytes() + bytes(64 * _SHARDS + 8)
+            space.write(self._base + self.code.labels["distances"], data)
             self._descriptors = descriptors.pop_all()
-        self._next_check = 0.0
-        # A block that is older may have been freed by a library that did not use the gate yet.
-        self.complete_since = 0
-
-    def _prepare(self, main: Allocator, rate: int) -> None:
-        process = self._process
-        labels = self.code.labels
-        process.write(
-            self._base + labels["distances"],
-            sample_distances(rate).tobytes() + bytes(64 * _SHARDS + 8),
-        )
         routes = {
-            name: Route(real, self._base + labels[f"entry_{index}"], how.returns)
+            name: Route(real, self._base + self.code.labels[f"entry_{index}"], how.returns)
             for index, (real, (how, names)) in enumerate(self.functions.items())
             for name in names
         }
-        self._slots = Slots(process, routes, main.owner, is_glibc=main.name == GLIBC)
+        is_glibc = main.name == GLIBC
+        self.slots = Slots(process, space, programs, routes, main.owner, is_glibc=is_glibc)
+        self._next_check = 0.0
+        # A block that is older may have been freed by a library that did not use the gate yet.
+        self.complete_since = 0
 
     def poll(self) -> None:
         """Opens the gate, the first time."""
         if time.monotonic() >= self._next_check:
             is_first, self._next_check = not self._next_check, time.monotonic() + _RECHECK_SECONDS
             with contextlib.suppress(OSError):
-                if self.is_mapped():
+                if self.is_mapped:
                     self._read_overflows()
-                    if self._slots.redirect() and not is_first:
+                    if self.slots.redirect() and not is_first:
                         self.complete_since = time.monotonic_ns()
 
     def close(self) -> None:
         """The gate stays: a thread may be in it, or the program may have kept its address."""
         with self._descriptors, contextlib.suppress(OSError):
-            if self.is_mapped():
-                self._slots.restore()
+            if self.is_mapped:
+                self.slots.restore()
                 self._read_overflows()
 
+    @property
     def is_mapped(self) -> bool:
-        """It is not after an exec."""
-        return any(
-            each.start == self._base and each.path == _NAME for each in read_mappings(self._process)
-        )
+        """It goes with the process's memory, at an exec."""
+        return self._space.is_current
 
     def can_be_bypassed(self) -> bool:
         """Whether the program keeps the address of the real free, to call it through a pointer."""
@@ -107,9 +114,12 @@ class Gate:
         own = ("ld-", self._main.owner.mapping.name)
         mappings = [each for each in read_mappings(self._process) if not each.name.startswith(own)]
         batches = LiveMemory(self._process, touched_pages(self._process, mappings)).batches()
-        return any(
-            np.isin(rows[rows - frees.min() <= np.ptp(frees)], frees).any() for _, rows in batches
-        )
+        for pages, rows in batches:
+            row, column = np.nonzero(rows - frees.min() <= np.ptp(frees))
+            places = (pages[row] + column.astype(np.uint64) * np.uint64(8)).tolist()
+            if set(compress(places, np.isin(rows[row, column], frees))) - self.slots.harmless:
+                return True
+        return False
 
     def _source_lines(self) -> list[str]:
         by_name = {name: real for real, (_, names) in self.functions.items() for name in names}
@@ -124,55 +134,56 @@ class Gate:
         return lines
 
     def _read_overflows(self) -> None:
-        self.overflows = self._process.read_word(self._base + self.code.labels["overflows"])
+        self.overflows = self._space.read_word(self._base + self.code.labels["overflows"])
 
     def _find(self) -> tuple[int, int] | None:
-        """One that an earlier run left. It is empty if that run was killed as it mapped it."""
+        """Any process can map a file of that name. So it is only read, and must be the same."""
         for mapping in read_mappings(self._process):
             if mapping.path == _NAME and mapping.size == _CODE_BYTES and mapping.offset == 0:
-                link = self._process.live_folder() / f"map_files/{mapping.start:x}-{mapping.end:x}"
-                file = os.open(link, os.O_RDWR | os.O_NONBLOCK)
-                if not os.fstat(file).st_size:
-                    os.pwrite(file, self.code.content, 0)
+                file = open_mapped_file(self._process.live_folder(), mapping.start, mapping.end)
                 if os.pread(file, _CODE_BYTES, 0) == self.code.content:
                     return mapping.start, file
                 os.close(file)
         return None
 
-    def _map(self, held: Tracee | None) -> tuple[int, int]:
+    def _map(
+        self, objects: Sequence[LoadedObject], supervisor: Supervisor, hold: Hold | None
+    ) -> tuple[int, int]:
+        process = self._process
+        if is_confined(process):
+            raise _refusal(
+                process, "its seccomp filter could kill it for the calls that map the gate"
+            )
+        if Stat.read(process.live_folder()).state == "T":
+            raise _refusal(process, "it is stopped, and would have to run to map the gate")
         total = self.code.labels["buckets"] + 64 * _BUCKETS
         sizes = {"CODE_BYTES": _CODE_BYTES, "TOTAL_BYTES": total}
-        injector = Injector(self._process, loaded_objects(self._process), sizes)
-        if held:
-            injector.inject_held(held)
-        else:
-            self.pause_seconds = injector.inject()
+        injection = prepare_injection(process, objects, sizes, self.code.content)
+        inject(injection, process, self._space, supervisor, hold)
         if not (found := self._find()):
             raise MemtraceError(
-                f"{self._process} could not map the gate: it may be out of descriptors.", USE_SAMPLE
+                f"{process} could not map the gate: it may be out of descriptors.", USE_SAMPLE
             )
         return found
 
 
-def _check(process: Process, allocators: Sequence[Allocator], held: Tracee | None) -> Allocator:
+def _check(process: Process, program: LoadedObject, allocators: Sequence[Allocator]) -> Allocator:
     named = [each for each in allocators if each.name and each.name != "slices"]
-    program = loaded_objects(process)[0]
-    problem = None
     if not named or any(each.owner.bias == program.bias for each in named):
-        problem = (
-            "its allocator is linked statically, so no call to it passes a global offset table"
+        raise _refusal(
+            process,
+            "its allocator is linked statically, so no call to it passes a global offset table",
         )
-    elif len(named) > 1 or named[0].name not in _SUPPORTED:
-        problem = f"the gate is for glibc, jemalloc, tcmalloc and mimalloc, and it uses {named[-1]}"
-    elif is_confined(process):
-        problem = "its seccomp filter could kill it for the calls that map the gate"
-    elif not held and any_thread_has(process, "TracerPid"):
-        problem = "a debugger is attached to it"
-    elif not held and Stat.read(process.live_folder()).state == "T":
-        problem = "it is stopped, and would have to run to map the gate"
-    if problem:
-        raise MemtraceError(f"--fast cannot be used on {process}: {problem}.", USE_SAMPLE)
+    if len(named) > 1 or named[0].name not in _SUPPORTED:
+        raise _refusal(
+            process,
+            f"the gate is for glibc, jemalloc, tcmalloc and mimalloc, and it uses {named[-1]}",
+        )
     return named[0]
+
+
+def _refusal(process: Process, problem: str) -> MemtraceError:
+    return MemtraceError(f"--fast cannot be used on {process}: {problem}.", USE_SAMPLE)
 
 
 def _lock(process: Process) -> int:

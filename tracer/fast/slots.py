@@ -1,10 +1,19 @@
-"""Points the allocator's slots in every global offset table at the gate, and back again."""
+"""Leads the calls that go through each global offset table to the gate, and back again.
+
+A program may keep a function's address, and compare it later. So a slot whose value is also used
+in that way never changes. Its calls are rewritten to go through a spare word in its place.
+"""
 
 import contextlib
-from collections.abc import Mapping
+import mmap
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tracer.binary.elf import MalformedElf
+from tracer.binary.slot_uses import CALL_BYTES, DISTANCE_AT, slot_uses
+from tracer.kernel.programs import Programs
+from tracer.kernel.uprobes import Uprobe, attach_uprobes, detach_uprobes
+from tracer.target.address_space import AddressSpace
 from tracer.target.loader import LoadedObject, loaded_objects
 from tracer.target.mappings import read_mappings
 from tracer.target.process import Process
@@ -17,68 +26,143 @@ class Route:
     allocates: bool
 
 
+@dataclass(frozen=True)
+class _Slot:
+    owner: LoadedObject
+    route: Route
+    # The slot itself, and the word that is switched. These are addresses in the process.
+    address: int
+    switch: int
+    # The code that the slot points into while it is still unresolved.
+    unresolved: range = range(0)
+    # If the switch is a spare word: the instructions that have to read it.
+    calls: Sequence[int] = ()
+
+
 class Slots:
-    """A slot is written only while it holds what is expected, so the loader's own writes win."""
+    """A word is written only while it holds what is expected, so the loader's own writes win."""
 
     def __init__(
         self,
         process: Process,
+        space: AddressSpace,
+        programs: Programs,
         routes: Mapping[str, Route],
         allocator: LoadedObject,
         *,
         is_glibc: bool,
     ) -> None:
         self._process = process
+        self._space = space
+        self._programs = programs
         self._routes = routes
         self._allocator = allocator
         self._is_glibc = is_glibc
         self._code: set[tuple[int, int]] = set()
-        # Each slot's route, and the code that it points into while it is still unresolved.
-        self._slots: dict[int, tuple[Route, range]] = {}
+        self._slots: dict[LoadedObject, list[_Slot]] = {}
+        # The files that keep a pointer to an allocation function. Calls through it go unseen.
+        self.bypassing: set[str] = set()
+        # The C library's slots that keep their values. It passes `free` only to its own functions.
+        self.harmless: set[int] = set()
 
     def redirect(self) -> bool:
         """Also in new libraries. Returns whether a free could have gone around the gate."""
-        self._find_slots()
-        bypassed = False
-        for address, (route, unresolved) in self._slots.items():
+        slots, bypassed = self._find_slots(), False
+        self._rewrite_calls(slots, to_switch=True)
+        for slot in slots:
             with contextlib.suppress(OSError):
-                value = self._process.read_word(address)
-                if value == route.real or (value != route.gate and value in unresolved):
-                    self._process.write(address, route.gate.to_bytes(8, "little"))
+                value, route = self._space.read_word(slot.switch), slot.route
+                if value == route.real or (value != route.gate and value in slot.unresolved):
+                    self._space.write_word(slot.switch, route.gate)
                     bypassed |= value == route.real
         return bypassed
 
     def restore(self) -> None:
         """A slot that was unresolved gets what the loader would have put there."""
-        self._find_slots()
-        for address, (route, _) in self._slots.items():
+        slots = self._find_slots()
+        for slot in slots:
             with contextlib.suppress(OSError):
-                if self._process.read_word(address) == route.gate:
-                    self._process.write(address, route.real.to_bytes(8, "little"))
+                if self._space.read_word(slot.switch) == slot.route.gate:
+                    self._space.write_word(slot.switch, slot.route.real)
+        self._rewrite_calls(slots, to_switch=False)
 
-    def _find_slots(self) -> None:
-        code = {
-            (each.start, each.inode) for each in read_mappings(self._process) if each.is_code_file
+    def _rewrite_calls(self, slots: Sequence[_Slot], *, to_switch: bool) -> None:
+        """No thread may run an instruction that is half written. So each gets a probe meanwhile,
+        for which the kernel runs a copy of its own.
+        """
+
+        def is_due(slot: _Slot, call: int) -> bool:
+            with contextlib.suppress(OSError):
+                old = _distance(call, slot.address if to_switch else slot.switch)
+                is_bound = self._space.read_word(slot.address) == slot.route.real
+                return is_bound and self._space.read(call + DISTANCE_AT, len(old)) == old
+            return False
+
+        due = [(slot, call) for slot in slots for call in slot.calls if is_due(slot, call)]
+        links: list[int] = []
+        try:
+            for owner in {slot.owner for slot, _ in due}:
+                offsets = (owner.elf.offset_of(c - owner.bias) for s, c in due if s.owner == owner)
+                where = {"pid": self._process.pid, "tid": self._process.live_thread()}
+                probes = list(map(Uprobe, offsets))
+                links += attach_uprobes(self._programs, "on_hit", owner.elf.fd, probes, **where)
+            for slot, call in due:
+                if is_due(slot, call):
+                    self._space.write_word(slot.switch, slot.route.real)
+                    new = _distance(call, slot.switch if to_switch else slot.address)
+                    self._space.write(call + DISTANCE_AT, new)
+        finally:
+            detach_uprobes(links)
+
+    def _find_slots(self) -> list[_Slot]:
+        mappings = read_mappings(self._process)
+        code = {(each.start, each.inode) for each in mappings if each.is_code_file}
+        if code != self._code:
+            known, self._slots, is_from_start = self._slots, {}, True
+            for each in loaded_objects(self._process):
+                # A library that dlopen loaded may bind to an allocator of its own choice.
+                resolves_as_usual = is_from_start or self._is_glibc
+                is_from_start &= not each.mapping.name.startswith("ld-")
+                with contextlib.suppress(MalformedElf):
+                    slots = known.get(each) or self._slots_of(each, resolves_as_usual)
+                    self._slots[each] = list(slots)
+            self._code = code
+        return [slot for slots in self._slots.values() for slot in slots]
+
+    def _slots_of(self, owner: LoadedObject, resolves_as_usual: bool) -> Iterator[_Slot]:
+        elf, bias, name = owner.elf, owner.bias, owner.mapping.name
+        # An allocator's calls to itself have been counted already. glibc's are the rest of libc's.
+        is_inner = bias == self._allocator.bias and not self._is_glibc
+        routes = {
+            address: route
+            for address, symbol in elf.imports.items()
+            if (route := self._routes.get(symbol))
+            and address % 8 == 0
+            and not (is_inner and route.allocates)
         }
-        if code == self._code:
-            return
-        self._code, self._slots, is_from_start = code, {}, True
-        for each in loaded_objects(self._process):
-            # A library that dlopen loaded may bind to an allocator of its own choice.
-            resolves_as_usual = is_from_start or self._is_glibc
-            unresolved = (
-                range(each.mapping.start, each.mapping.end) if resolves_as_usual else range(0)
-            )
-            is_from_start &= not each.mapping.name.startswith("ld-")
-            # An allocator's calls to itself have been counted already. glibc's are the rest of
-            # libc's.
-            is_inner = each.bias == self._allocator.bias and not self._is_glibc
-            with contextlib.suppress(MalformedElf):
-                for address, name in each.elf.imports.items():
-                    route = self._routes.get(name)
-                    if route and address % 8 == 0 and not (is_inner and route.allocates):
-                        is_lazy = each.elf.is_lazy_slot(address)
-                        self._slots[each.bias + address] = (
-                            route,
-                            unresolved if is_lazy else range(0),
-                        )
+        uses = slot_uses(elf, routes.keys() - elf.call_slots)
+        own_code, spare = range(owner.mapping.start, owner.mapping.end), _spare_words(owner)
+        for address, route in routes.items():
+            place, used = bias + address, uses.get(address)
+            if not used or (address in elf.address_slots and not used.is_address_taken):
+                is_lazy = resolves_as_usual and elf.is_lazy_slot(address)
+                yield _Slot(owner, route, place, place, own_code if is_lazy else range(0))
+                continue
+            if name.startswith(("libc.", "libc-")):
+                self.harmless.add(place)
+            elif route.allocates:
+                self.bypassing.add(name)
+            if used.calls and address in elf.address_slots and (switch := next(spare, None)):
+                yield _Slot(owner, route, place, switch, calls=[bias + at for at in used.calls])
+
+
+def _distance(call: int, word: int) -> bytes:
+    return (word - call - CALL_BYTES).to_bytes(CALL_BYTES - DISTANCE_AT, "little", signed=True)
+
+
+def _spare_words(owner: LoadedObject) -> Iterator[int]:
+    """Nothing uses the rest of a read-only segment's last page. Code comes last, for the stub."""
+    loads = (each for each in owner.elf.segments if each.kind == "PT_LOAD" and not each.is_data)
+    for load in sorted(loads, key=lambda each: each.is_code):
+        end = owner.bias + load.address + load.memory_size
+        yield from range(end + -end % mmap.PAGESIZE - 8, end - 1, -8)

@@ -20,8 +20,8 @@ from tracer.units import counted
 
 
 class ForksInvestigation(Recording):
-    def __init__(self, names: Sequence[str]) -> None:
-        super().__init__(WATCH_FILES, follow=True)
+    def __init__(self, names: Sequence[str], *, payloads: bool = False) -> None:
+        super().__init__(WATCH_FILES, follow=True, payloads=payloads)
         self.picks_up_restarts = True
         self._names = names
         self._crashes = Crashes(self)

@@ -11,6 +11,7 @@ from tracer.capture.stacks import Frame, Stack
 from tracer.capture.trend import Series, growth_per_second, per_hour
 from tracer.golang.profile import GoProfile, InUse
 from tracer.golang.runtime import GoRuntime, UnreadableGo
+from tracer.target.address_space import AddressSpace
 from tracer.target.loader import LoadedObject
 from tracer.target.process import Process
 from tracer.units import format_size
@@ -22,7 +23,8 @@ _RUNTIME = ("runtime.", "internal/runtime/")
 
 
 class GoHeap:
-    def __init__(self, process: Process, program: LoadedObject) -> None:
+    def __init__(self, process: Process, space: AddressSpace, program: LoadedObject) -> None:
+        self._space = space
         self._process = process
         self._program = program
         self._reader: tuple[GoRuntime, GoProfile] | None = None
@@ -56,17 +58,20 @@ class GoHeap:
             )
 
     def read(self, elapsed: float) -> bool:
-        """Once the process has gone, the last reading stands."""
+        """Once the process has gone or exec'd, the last reading stands."""
+        reading: tuple[dict[tuple[int, ...], InUse], int, str | None]
         with contextlib.suppress(OSError):
             try:
                 if not self._reader:
                     runtime = GoRuntime(self._program)
                     self._reader = runtime, GoProfile(self._process, runtime)
-                self._latest, self._rate = self._reader[1].read(), self._reader[1].rate()
-                self._latest_time, self.problem = elapsed, None
+                reading = self._reader[1].read(), self._reader[1].rate(), None
             except UnreadableGo as reason:
-                self._latest, self.problem = {}, str(reason)
-            return not self.problem
+                reading = {}, self._rate, str(reason)
+            if self._space.is_current:
+                self._latest, self._rate, self.problem = reading
+                self._latest_time = elapsed
+                return not self.problem
         return False
 
     def holders(self) -> list[Holder]:

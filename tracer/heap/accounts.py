@@ -3,6 +3,7 @@
 import functools
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,13 +13,23 @@ from tracer.heap.attachment import Attachment
 from tracer.heap.holders import Ledger
 from tracer.heap.options import HeapOptions
 from tracer.heap.overhead import cost_seconds
-from tracer.heap.scanning import freed_unseen, scan_heap
+from tracer.heap.scanning import (
+    CUT_SHORT,
+    HAS_EXITED,
+    BlockTable,
+    finished_stack,
+    freed_unseen,
+    scan_heap,
+)
 from tracer.heap.tables import NO_BLOCKS, NO_USAGE, HeapTables
 from tracer.heap.traced import TracedHeap
 from tracer.kernel.calibration import TrapCosts, trap_costs
 from tracer.kernel.tracing import Kernel
-from tracer.scan.scanner import Reachability, Scanner
+from tracer.scan.scanner import Reachability, ScanFailed, Scanner
+from tracer.session.progress import Progress
 from tracer.stacks.collector import StackCollector
+from tracer.supervisor.client import Supervisor
+from tracer.supervisor.holds import Hold
 
 
 class Accounts:
@@ -28,8 +39,13 @@ class Accounts:
         stacks: StackCollector,
         tables: HeapTables,
         attachment: Attachment,
+        supervisor: Supervisor,
         options: HeapOptions,
+        progress: Progress,
     ) -> None:
+        self._supervisor = supervisor
+        self._progress = progress
+        self._before_exec = attachment.before_exec
         self._kernel = kernel
         self._stacks = stacks
         self._tables = tables
@@ -41,20 +57,20 @@ class Accounts:
 
     def read_usage(self) -> None:
         usage = self._tables.usage()
-        for heap in self._heaps.values():
+        for heap in (*self._heaps.values(), *self._before_exec.heaps):
             heap.usage = usage.get(heap.image, NO_USAGE)
 
     def total(self, counter: str) -> int:
         return sum(heap.usage[counter] for heap in self._heaps.values())
 
     def cost(self, heap: TracedHeap) -> float:
-        return cost_seconds(heap.usage, self._trap_costs)
+        return cost_seconds(heap.usage, self.trap_costs)
 
     def take_samples(self) -> None:
         elapsed = (time.monotonic_ns() - self.started_at) / 1e9
         for heap in self._heaps.values():
             # A launched program has yet to start its runtime, the first time.
-            if heap.go and (heap.guard or self._kernel.control.recording):
+            if heap.go and (heap.attached_root or self._kernel.control.recording):
                 heap.go.poll(elapsed)
         running = (heap for heap in self._heaps.values() if not heap.process.has_exited)
         if due := [heap for heap in running if heap.samples.is_due(elapsed)]:
@@ -62,23 +78,56 @@ class Accounts:
             for heap in due:
                 heap.samples.add(elapsed, heap.sample(*origins))
 
-    def scan(self, heap: TracedHeap, method: Callable[[Scanner], Reachability]) -> None:
+    def scan_running(self, heap: TracedHeap) -> None:
+        self.scan(heap, Scanner.scan_paused if self._options.pause else Scanner.scan_gently)
+        self._supervisor.let_go()
+
+    def scan_at_exit(self, heap: TracedHeap, hold: Hold) -> None:
+        def scan_held(scanner: Scanner) -> Reachability:
+            # The kernel takes such a process's pages away at once, held or not.
+            if self._kernel.describe(heap.process.live_folder()).is_oom_victim:
+                raise ScanFailed("the OOM killer took its memory")
+            dead = finished_stack(self._stacks, heap.process, hold.threads)
+            found = scanner.scan_held(hold.threads, dead)
+            if not self._supervisor.renew(hold):
+                raise ScanFailed(HAS_EXITED)
+            return found
+
+        self.scan(heap, scan_held, hold)
+
+    def scan(
+        self, heap: TracedHeap, method: Callable[[Scanner], Reachability], hold: Hold | None = None
+    ) -> None:
+        def show_progress(describe: Callable[[], str]) -> None:
+            if heap.is_cut_off:
+                raise ScanFailed(CUT_SHORT)
+            if self._progress.is_due():
+                self._progress.show(f"Scanning {heap.process} for lost memory: {describe()}")
+                if hold:
+                    self._supervisor.renew(hold)
+
         if heap.final:
             return
-        if not self._options.scan:
-            heap.not_scanned = "of --no-scan"
-            return
         self.read_usage()
-        if heap.usage["blocks"]:
-            scan_heap(self._kernel, self._tables, self._functions, heap, method)
+        if not self._options.scan or heap.is_cut_off:
+            heap.not_scanned = CUT_SHORT if self._options.scan else "of --no-scan"
+        elif heap.usage["blocks"]:
+            source = BlockTable(heap, self._tables, self._functions)
+            scanner = Scanner(
+                self._kernel, self._supervisor, heap.process, source, heap.glibc, show_progress
+            )
+            with self._progress:
+                scan_heap(self._kernel, heap, source, lambda: method(scanner))
 
     def report_on(
         self, heap: TracedHeap, *, has_exited: bool = False
     ) -> tuple[list[Holder], HeapActivity]:
-        now, options = self.stopped_at or time.monotonic_ns(), self._options
+        if not heap.ended_at and (ending := self._kernel.ending(heap.process.pid)):
+            heap.ended_at = ending.time
+        now, options = heap.ended_at or self.stopped_at or time.monotonic_ns(), self._options
         elapsed, rate = (now - self.started_at) / 1e9, options.sample
         self.read_usage()
-        if heap.go:
+        if heap.go and not heap.ended_at:
             heap.go.read(elapsed)
         go = heap.go if heap.go and not heap.go.problem else None
         blocks = heap.blocks
@@ -88,7 +137,7 @@ class Accounts:
         self._kernel.dispatch()
         ledger = Ledger(heap, origins, self._stacks, self._functions, elapsed)
 
-        shows_all = has_exited or heap.process.has_exited or not options.older
+        shows_all = has_exited or heap.ended_at or heap.process.has_exited or not options.older
         newest = 2**63 if shows_all else max(0, now - int(options.older * 1e9))
         is_held = ~freed_unseen(self._kernel, heap, blocks)
         shown, young = is_held & (blocks.time <= newest), is_held & (blocks.time > newest)
@@ -110,9 +159,14 @@ class Accounts:
             history=heap.moments(ledger.last_sample),
             untraced_children=0 if options.follow else heap.children,
             go_problem=heap.go.problem if heap.go else None,
+            before_exec=heap.before_exec,
+            ended_at=round(elapsed, 3) if heap.ended_at or has_exited else None,
         )
-        return [*(go.holders() if go else ()), *holders, *ledger.mapping_holders(newest)], activity
+        holders = [*(go.holders() if go else ()), *holders, *ledger.mapping_holders(newest)]
+        if heap.before_exec:
+            holders = [replace(each, before_exec=heap.before_exec) for each in holders]
+        return holders, activity
 
     @functools.cached_property
-    def _trap_costs(self) -> TrapCosts:
+    def trap_costs(self) -> TrapCosts:
         return trap_costs(self._kernel.programs)

@@ -1,50 +1,65 @@
 """Keeps probes on each traced process, through its execs, its forks and its threads' exits."""
 
 import contextlib
+import ctypes
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
 from tracer.abi import const, struct
-from tracer.allocators.search import Allocator, AllocatorChoice, NoAllocator, find_allocators
+from tracer.allocators.search import Allocator, NoAllocator, find_allocators
 from tracer.binary.go_code import is_go
 from tracer.errors import MemtraceError
 from tracer.fast.gate import Gate
 from tracer.golang.heap import GoHeap
-from tracer.heap.probes import Probes
+from tracer.heap.before_exec import BeforeExec
+from tracer.heap.options import HeapOptions
+from tracer.heap.probes import Plan, Probes
 from tracer.heap.tables import HeapTables
 from tracer.heap.traced import TracedHeap
 from tracer.kernel.tracing import Kernel
 from tracer.kernel.uprobes import detach_uprobes
 from tracer.session.notes import Notes
 from tracer.stacks.collector import StackCollector
-from tracer.target.loader import loaded_objects, require_64_bit
+from tracer.supervisor.client import Supervisor
+from tracer.supervisor.holds import Hold
+from tracer.target.address_space import AddressSpace, NotReady
+from tracer.target.loader import LoadedObject, loaded_objects, require_64_bit
 from tracer.target.process import Process, Stat
-from tracer.target.ptrace import Tracee
-from tracer.units import format_size
 
 # A child that has not exec'd by then is rid of the breakpoints that it inherited.
 _SWEEP_SECONDS = 0.3
-# After an exec that was not held, the loader needs a moment to map the allocator.
-_RETRY_SECONDS, _RETRIES = 0.1, 20
+# A loader that is still at work after this long is stuck, and what it has loaded is traced.
+_LOADING_SECONDS = 2
+_RETRY_SECONDS = 0.05
 
 
 class Attachment:
     def __init__(
-        self, kernel: Kernel, stacks: StackCollector, tables: HeapTables, choice: AllocatorChoice
+        self,
+        kernel: Kernel,
+        stacks: StackCollector,
+        tables: HeapTables,
+        supervisor: Supervisor,
+        options: HeapOptions,
     ) -> None:
         self._kernel = kernel
         self._stacks = stacks
         self._tables = tables
-        self._choice = choice
+        self._supervisor = supervisor
+        self._options = options
         self.probes = Probes(kernel.programs)
         self.heaps: dict[int, TracedHeap] = {}
         self.notes = Notes()
-        # By pid: when to attach again, and how many tries are left.
-        self._retries: dict[int, tuple[float, int]] = {}
+        self.before_exec = BeforeExec(tables, self.notes)
+        # By pid: when to attach again.
+        self._retries: dict[int, float] = {}
         # By the child's pid: when to look at it, and its parent.
         self._forks: dict[int, tuple[float, int]] = {}
         # Closing a probe takes tens of milliseconds, during which no held process may wait.
         self._closer = ThreadPoolExecutor(8)
+        # The guard takes probes off from a thread of its own.
+        self._links_lock = threading.Lock()
         kernel.on(const.EVENT_EXEC, self._on_exec)
         kernel.on(const.EVENT_THREAD_EXIT, self._on_anchor_exit)
         kernel.on(const.EVENT_FORK, self._on_fork)
@@ -52,63 +67,82 @@ class Attachment:
         for event in ("fork", "exec", "exit"):
             kernel.programs.attach_tracepoint(f"sched_process_{event}", f"on_{event}")
 
-    def attach(
-        self, heap: TracedHeap, parent: TracedHeap | None = None, held: Tracee | None = None
-    ) -> None:
-        """Also after an exec, or to bind the probes to another thread."""
+    def attach(self, heap: TracedHeap, hold: Hold | None = None) -> None:
+        """Also after an exec, or to bind the probes to another thread. Raises NotReady."""
         process = heap.process
-        if heap.image:
-            self._enter_image(heap, self._kernel.describe(process.live_folder()).image)
-        if parent:
-            allocators, plan = parent.allocators, parent.plan
-        else:
-            require_64_bit(process)
-            process.name = process.read_name()
-            objects = loaded_objects(process)
-            allocators = self._find_allocators(heap, objects)
-            plan = self.probes.plan(process, objects, allocators)
-            if allocators:
-                self._stacks.modules.load_process(process)
-        if self._kernel.control.has_gate and allocators:
-            if not heap.gate or not heap.gate.is_mapped():
-                self._close_gate(heap)
-                heap.gate = Gate(process, allocators, self._kernel.control.sample_rate, held)
-            heap.is_gated = True
-            plan = self.probes.gate_plan(heap.gate, allocators[0].name)
-        heap.plan, heap.probe_set = plan, heap.probe_set % 63 + 1
-        links = self.probes.attach(process, plan, heap.probe_set)
+        try:
+            space = AddressSpace(process.live_folder())
+            self._register(heap)
+            is_patient = not hold and time.monotonic_ns() < heap.entered_at + _LOADING_SECONDS * 1e9
+            objects = loaded_objects(process, must_be_settled=is_patient)
+            if not space.is_current or not objects:
+                raise NotReady(process)
+        except (ProcessLookupError, FileNotFoundError):
+            # The thread that execs takes the main thread's place, which has none for a moment.
+            if process.has_exited:
+                raise
+            raise NotReady(process) from None
+        try:
+            self._attach_to(heap, space, objects, hold)
+        except (OSError, MemtraceError):
+            if space.is_current or process.has_exited:
+                raise
+            raise NotReady(process) from None
         self._retries.pop(process.pid, None)
-        self._closer.submit(detach_uprobes, heap.links)
-        heap.links, heap.allocators, self.heaps[process.pid] = links, allocators, heap
-        heap.is_blind, heap.outlasts_anchor = False, self.probes.outlast_thread(process)
-        self._enter_image(heap, self._kernel.add_process(process, probe_set=heap.probe_set).image)
+        if not space.is_current:
+            self.attach_later(heap)
+
+    def attach_child(self, heap: TracedHeap, parent: TracedHeap) -> None:
+        """For one that has not exec'd."""
+        heap.program = parent.program
+        self._activate(heap, parent.allocators, parent.plan)
+
+    def attach_later(self, heap: TracedHeap) -> None:
+        self.heaps[heap.process.pid] = heap
+        self._retries.setdefault(heap.process.pid, time.monotonic() + _RETRY_SECONDS)
 
     def detach(self, heap: TracedHeap) -> None:
         self._close_gate(heap)
-        if heap.links:
-            self._closer.submit(detach_uprobes, heap.links)
-        heap.links = []
+        self._replace_links(heap, [])
+
+    def cut_off(self, root: Process) -> None:
+        """For any thread. The tables stay as they are, from before the first probe goes."""
+        family = [heap for heap in list(self.heaps.values()) if heap.attached_root is root]
+        processes = self._kernel.maps["processes"]
+        for heap in family:
+            heap.is_cut_off, key = True, ctypes.c_uint32(heap.global_pid)
+            if entry := processes.get(key, struct.process):
+                entry.probe_set = 0
+                processes.set(key, entry)
+        for heap in family:
+            self._replace_links(heap, [])
 
     def forget(self, heap: TracedHeap) -> None:
         self.detach(heap)
         self._tables.forget_image(self.heaps.pop(heap.process.pid).image)
 
     def poll(self) -> None:
-        for gate in filter(None, (heap.gate for heap in self.heaps.values())):
-            gate.poll()
+        for heap in self.heaps.values():
+            if heap.gate:
+                heap.gate.poll()
+                for name in sorted(heap.gate.slots.bypassing):
+                    self.notes.add(
+                        f"{name} keeps a pointer to an allocation function. --fast does not see "
+                        "the calls through it; --sample does."
+                    )
         now = time.monotonic()
-        for pid, (due, tries) in list(self._retries.items()):
+        for pid, due in list(self._retries.items()):
             if due <= now:
                 del self._retries[pid]
-                if heap := self.heaps.get(pid):
-                    self._attach_again(heap, tries - 1)
+                if retried := self.heaps.get(pid):
+                    self._attach_again(retried)
         due_forks = {child: parent for child, (due, parent) in self._forks.items() if due <= now}
         for child in due_forks:
             del self._forks[child]
         for parent in {parent for child, parent in due_forks.items() if self._pays(child)}:
             with contextlib.suppress(OSError, MemtraceError, KeyError):
                 heap = self.heaps[parent]
-                if not heap.gate:
+                if not heap.gate and not heap.is_cut_off:
                     self._closer.submit(detach_uprobes, self.probes.sweep(heap.process, heap.plan))
 
     def close(self) -> None:
@@ -116,18 +150,76 @@ class Attachment:
             self.detach(heap)
         self._closer.shutdown()
 
+    def _attach_to(
+        self, heap: TracedHeap, space: AddressSpace, objects: list[LoadedObject], hold: Hold | None
+    ) -> None:
+        process = heap.process
+        require_64_bit(process)
+        process.name, heap.program = process.read_name(), objects[0].mapping.path
+        allocators = self._find_allocators(heap, space, objects)
+        if self._options.fast and allocators:
+            if not heap.gate or not heap.gate.is_mapped:
+                self._close_gate(heap)
+                heap.gate = Gate(
+                    process,
+                    space,
+                    objects,
+                    allocators,
+                    rate=self._options.sample,
+                    programs=self._kernel.programs,
+                    supervisor=self._supervisor,
+                    hold=hold,
+                )
+            heap.is_gated = True
+            plan = self.probes.gate_plan(heap.gate, allocators[0].name)
+        else:
+            plan = self.probes.plan(process, objects, allocators)
+        self._activate(heap, allocators, plan)
+        if allocators:
+            self._stacks.modules.load_process(process)
+
+    def _activate(self, heap: TracedHeap, allocators: list[Allocator], plan: Plan) -> None:
+        outlasts_anchor = self.probes.outlast_thread(heap.process)
+        # Probes are bound to files, so those from before an exec may serve again.
+        if not (plan is heap.plan and heap.links and outlasts_anchor and heap.outlasts_anchor):
+            probe_set = heap.probe_set % (const.PROBE_SETS - 1) + 1
+            links = self.probes.attach(heap.process, plan, probe_set)
+            heap.probe_set = probe_set
+            try:
+                self._register(heap)
+            finally:
+                self._replace_links(heap, links)
+        heap.allocators, heap.plan, self.heaps[heap.process.pid] = allocators, plan, heap
+        heap.is_blind, heap.outlasts_anchor = False, outlasts_anchor
+
+    def _register(self, heap: TracedHeap) -> None:
+        probe_set = 0 if heap.is_cut_off else heap.probe_set
+        task = self._kernel.add_process(heap.process, probe_set=probe_set)
+        heap.global_pid = task.global_pid
+        self._enter_image(heap, task.image, time.monotonic_ns())
+
+    def _replace_links(self, heap: TracedHeap, links: list[int]) -> None:
+        with self._links_lock:
+            old, heap.links = heap.links, links
+            if heap.is_cut_off:
+                old, heap.links = old + links, []
+        if old:
+            self._closer.submit(detach_uprobes, old)
+
     def _close_gate(self, heap: TracedHeap) -> None:
         if heap.gate:
             self._kernel.control.dropped_allocations += heap.gate.overflows
             heap.gate.close()
             heap.gate = None
 
-    def _find_allocators(self, heap: TracedHeap, objects) -> list[Allocator]:
+    def _find_allocators(
+        self, heap: TracedHeap, space: AddressSpace, objects: list[LoadedObject]
+    ) -> list[Allocator]:
         """A Go program may have a C heap as well. Its own code is never probed."""
-        program = next((each for each in objects if is_go(each.elf)), None)
-        heap.go = GoHeap(heap.process, program) if program else None
+        if not heap.go and (program := next((each for each in objects if is_go(each.elf)), None)):
+            heap.go = GoHeap(heap.process, space, program)
         try:
-            return find_allocators(str(heap.process), objects, self._choice)
+            return find_allocators(str(heap.process), objects, self._options.allocator)
         except NoAllocator:
             if heap.go:
                 return []
@@ -139,36 +231,32 @@ class Attachment:
             return child not in self.heaps and not (stat.has_execed or stat.is_dead)
         return False
 
-    def _enter_image(self, heap: TracedHeap, image: int) -> bool:
+    def _enter_image(self, heap: TracedHeap, image: int, when: int) -> bool:
         """Images are numbered in order, so news of an older one is stale."""
         if image <= heap.image:
             return False
-        if heap.image:
-            if not heap.is_followed:
-                held = format_size(self._tables.level(heap.image).bytes)
-                self.notes.add(f"{heap.process} called exec, which freed the {held} that it held.")
-            self._tables.forget_image(heap.image)
-        heap.enter_image(image)
+        if heap.image and self._kernel.control.recording:
+            self.before_exec.add(heap, when)
+        heap.enter_image(image, when)
         return True
 
-    def _attach_again(self, heap: TracedHeap, tries: int = 0) -> None:
+    def _attach_again(self, heap: TracedHeap) -> None:
         try:
-            if self._kernel.control.recording and not heap.final:
+            if self._kernel.control.recording and not (heap.final or heap.is_cut_off):
                 self.attach(heap)
+        except NotReady:
+            self.attach_later(heap)
         except MemtraceError as error:
-            if tries > 0:
-                self._retries[heap.process.pid] = time.monotonic() + _RETRY_SECONDS, tries
-            else:
-                heap.is_blind = True
-                self.notes.add(f"No longer traced: {error.cause}")
+            heap.is_blind = True
+            self.notes.add(f"No longer traced: {error.cause}")
         except (ProcessLookupError, FileNotFoundError):
             pass
 
     def _on_exec(self, record: bytes) -> None:
         event = struct.exec_event.from_buffer_copy(record)
         heap = self.heaps.get(event.event.pid)
-        if heap and self._enter_image(heap, event.image):
-            self._retries[event.event.pid] = time.monotonic() + _RETRY_SECONDS, _RETRIES
+        if heap and self._enter_image(heap, event.image, event.time):
+            self.attach_later(heap)
 
     def _on_anchor_exit(self, record: bytes) -> None:
         if heap := self.heaps.get(struct.event.from_buffer_copy(record).pid):

@@ -1,86 +1,115 @@
 """What is done while a launched or followed process is held: at a fork, an exec and its exit."""
 
-from collections.abc import Sequence
+import contextlib
+import time
 
 from tracer.capture.heap import HeapActivity, Holder
 from tracer.capture.run import ProcessInfo
+from tracer.capture.signals import describe_ending
 from tracer.errors import MemtraceError
 from tracer.heap.accounts import Accounts
 from tracer.heap.attachment import Attachment
-from tracer.heap.options import HeapOptions
-from tracer.heap.overhead import OverheadGuard
-from tracer.heap.scanning import finished_stack
+from tracer.heap.guard import CostGuard
 from tracer.heap.traced import TracedHeap
 from tracer.kernel.tracing import Kernel
-from tracer.stacks.collector import StackCollector
-from tracer.target.escort import load_libraries
-from tracer.target.process import Process, Stat
-from tracer.target.ptrace import Tracee
+from tracer.supervisor.client import Supervisor
+from tracer.supervisor.holds import Hold, Reason
+from tracer.target.address_space import NotReady
+from tracer.target.process import Process
 
 _MAX_ENDED_CHILDREN = 1000
 
 
 class Follower:
-    """The escort's listener."""
-
     def __init__(
         self,
         kernel: Kernel,
-        stacks: StackCollector,
+        supervisor: Supervisor,
         attachment: Attachment,
         accounts: Accounts,
-        options: HeapOptions,
+        guard: CostGuard,
     ) -> None:
         self._kernel = kernel
-        self._stacks = stacks
+        self._supervisor = supervisor
         self._attachment = attachment
         self._heaps = attachment.heaps
         self._accounts = accounts
-        self._options = options
+        self._guard = guard
+        # The target that each escorted process is descended from, if that was attached to.
+        self._roots: dict[int, Process | None] = {}
         # The followed children that have exited, if they left anything, and how many did not.
         self.ended: list[tuple[ProcessInfo, list[Holder], HeapActivity]] = []
         self.ended_unlisted = 0
+        # How many ran on from a fork or an exec with no probes.
+        self.missed = 0
 
-    def on_fork(self, process: Process) -> None:
-        parent = self._heaps.get(Stat.read(process.folder).parent)
-        if not parent or not self._options.follow:
-            return
-        # The child of a vfork borrows its parent's memory until it execs.
-        if self._kernel.describe(process.folder).image != parent.image:
-            guard = OverheadGuard(self._options.max_overhead) if parent.guard else None
-            self._follow(TracedHeap(process, guard, is_followed=True), parent)
+    @property
+    def has_followed(self) -> bool:
+        return bool(self.ended or self.ended_unlisted)
 
-    def on_exec(self, process: Process, tracee: Tracee) -> None:
-        load_libraries(process, tracee)
-        heap = self._heaps.get(process.pid) or TracedHeap(process, is_followed=True)
-        self._follow(heap, held=tracee)
+    def poll(self) -> None:
+        for hold in self._supervisor.holds():
+            heap = self._heaps.get(hold.pid) or self._heaps.get(hold.parent)
+            root = self._roots[hold.pid] = heap.attached_root if heap else self._root_of(hold)
+            started = time.monotonic()
+            with contextlib.suppress(ProcessLookupError, FileNotFoundError):
+                if hold.reason == Reason.EXIT:
+                    self._on_exit(hold)
+                elif not (heap and heap.is_cut_off):
+                    self._on_start(hold, root)
+            has_lasted = self._supervisor.release(hold)
+            self.missed += hold.reason != Reason.EXIT and not has_lasted
+            if root:
+                self._guard.charge(root, time.monotonic() - started)
 
-    def on_exit(self, process: Process, threads: Sequence[Tracee]) -> None:
-        heap = self._heaps.get(process.pid)
-        if not heap or heap.final:
-            return
-        self._accounts.scan(
-            heap, lambda s: s.scan_held(threads, finished_stack(self._stacks, process, threads))
-        )
-        heap.final = holders, activity = self._accounts.report_on(heap, has_exited=True)
-        if not heap.is_followed:
-            self._attachment.detach(heap)
-            return
-        self._attachment.forget(heap)
-        if all(holder.lost_count == 0 for holder in holders if holder.source == "heap"):
-            self.ended_unlisted += 1
-        elif len(self.ended) < _MAX_ENDED_CHILDREN:
-            info = ProcessInfo(process.pid, heap.process.name, ending="exited")
-            self.ended.append((info, holders, activity))
-        else:
-            self._kernel.control.dropped_stacks += len(holders)
+    def _root_of(self, hold: Hold) -> Process | None:
+        return self._roots.get(hold.pid) or self._roots.get(hold.parent)
 
-    def _follow(
-        self, heap: TracedHeap, parent: TracedHeap | None = None, held: Tracee | None = None
-    ) -> None:
+    def _on_start(self, hold: Hold, root: Process | None) -> None:
+        heap = self._heaps.get(hold.pid)
+        if heap and heap.is_followed and heap.process.has_exited:
+            self._retire(heap, "exited")
+            heap = None
+        heap = heap or TracedHeap(Process(hold.pid), root, is_followed=True)
+        parent, is_held = self._heaps.get(hold.parent), hold.seconds is None
         try:
-            self._attachment.attach(heap, parent, held)
+            if hold.reason == Reason.EXEC or not (parent and is_held):
+                self._attachment.attach(heap, hold if is_held else None)
+            # The child of a vfork borrows its parent's memory until it execs.
+            elif self._kernel.describe(heap.process.folder).image != parent.image:
+                self._attachment.attach_child(heap, parent)
             if heap.gate:
                 heap.gate.poll()
+        except NotReady:
+            self._attachment.attach_later(heap)
         except MemtraceError as error:
+            heap.is_blind = True
+            self.missed += 1
             self._attachment.notes.add(f"Not traced: {error.cause}")
+
+    def _on_exit(self, hold: Hold) -> None:
+        del self._roots[hold.pid]
+        heap = self._heaps.get(hold.pid)
+        if not heap or heap.final:
+            return
+        self._accounts.scan_at_exit(heap, hold)
+        if heap.is_followed:
+            self._retire(heap, describe_ending(hold.wait_status))
+        else:
+            heap.final = self._accounts.report_on(heap, has_exited=True)
+            self._attachment.detach(heap)
+
+    def _retire(self, heap: TracedHeap, ending: str) -> None:
+        """A child is listed if it lost anything, or may have, or was killed while it held some."""
+        found, has_blocks = heap.reachability, bool(heap.usage["blocks"])
+        has_lost = found.lost.any() if found else has_blocks
+        if not (has_lost or (has_blocks and ending.startswith("was killed"))):
+            self.ended_unlisted += 1
+        elif len(self.ended) < _MAX_ENDED_CHILDREN:
+            holders, activity = self._accounts.report_on(heap, has_exited=True)
+            ending = self._kernel.describe_ending(heap.process.pid) or ending
+            info = ProcessInfo(heap.process.pid, heap.process.name, ending=ending)
+            self.ended.append((info, holders, activity))
+        else:
+            self._kernel.control.dropped_allocations += heap.usage["blocks"]
+        self._attachment.forget(heap)

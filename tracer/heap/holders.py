@@ -17,7 +17,7 @@ from tracer.heap.tables import Blocks
 from tracer.heap.traced import Sample, TracedHeap
 from tracer.kernel.maps import Records
 from tracer.stacks.collector import StackCollector
-from tracer.target.memory import PAGE, open_pagemap, pages_in_use
+from tracer.target.pages import PAGE, PageMap
 
 _ALLOCATOR_LIBRARY = re.compile(r"lib(je|tc|mi)malloc")
 _PEAK_HOLDERS = 20
@@ -152,9 +152,10 @@ class Ledger:
             "bytes": grouping.sums(np.array([each.end - each.start for each in ranges])),
             "count": grouping.sums(np.ones(len(ranges))),
         }
-        with contextlib.suppress(OSError), open_pagemap(self._heap.process) as pagemap:
-            pages = [sum(map(len, pages_in_use(pagemap, each.start, each.end))) for each in ranges]
-            columns["resident_bytes"] = grouping.sums(np.array(pages) * PAGE)
+        with contextlib.suppress(OSError), PageMap(self._heap.process) as pagemap:
+            if not self._heap.ended_at:
+                pages = [sum(map(len, pagemap.in_use(each.start, each.end))) for each in ranges]
+                columns["resident_bytes"] = grouping.sums(np.array(pages) * PAGE)
         holders = self._holders(grouping, "mmap", columns)
         return [holder for holder in holders if not self._is_allocators_own(holder.stack)]
 

@@ -1,8 +1,11 @@
 """Traces the heaps of some processes, from attaching the probes to the capture."""
 
+import contextlib
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from tracer.allocators.search import NoAllocator
 from tracer.capture.heap import HeapCapture
 from tracer.capture.run import ProcessInfo, Run
 from tracer.capture.sampling import DISTANCES, sample_distances
@@ -11,21 +14,27 @@ from tracer.errors import MemtraceError
 from tracer.heap.accounts import Accounts
 from tracer.heap.attachment import Attachment
 from tracer.heap.follower import Follower
+from tracer.heap.guard import CostGuard
 from tracer.heap.options import HeapOptions
-from tracer.heap.overhead import GUARD_SECONDS, OverheadGuard
 from tracer.heap.tables import HEAP_FILES, HeapTables
 from tracer.heap.traced import TracedHeap
 from tracer.kernel.tracing import Kernel
-from tracer.scan.scanner import Scanner
 from tracer.session.investigation import Investigation
 from tracer.stacks.collector import StackCollector
-from tracer.target.escort import Escort, load_libraries
+from tracer.supervisor.client import Supervisor
+from tracer.supervisor.holds import Escorting, Hold
+from tracer.target.address_space import NotReady
 from tracer.target.launch import Launch
 from tracer.target.loader import require_64_bit
 from tracer.target.process import Process
 from tracer.units import counted, format_size
 
 _USAGE_SECONDS = 0.2
+# How long an attach is tried again, for a process that is young or keeps calling exec.
+_SETTLING_SECONDS, _RETRY_SECONDS = 2.5, 0.001
+_YOUNG_SECONDS = 1
+# A running daemon's child waits no longer than this for a memtrace that is busy or stuck.
+_PATIENCE_SECONDS = 0.5
 
 
 class HeapInvestigation(Investigation):
@@ -33,17 +42,21 @@ class HeapInvestigation(Investigation):
         super().__init__()
         self._options = options
         self._kernel = kernel = Kernel(HEAP_FILES)
-        self._stacks = StackCollector(kernel)
-        self._tables = HeapTables(kernel)
-        self._attachment = Attachment(kernel, self._stacks, self._tables, options.allocator)
-        self._heaps = self._attachment.heaps
-        self._accounts = Accounts(kernel, self._stacks, self._tables, self._attachment, options)
-        self._follower = Follower(kernel, self._stacks, self._attachment, self._accounts, options)
-        self._escort = Escort(self._follower, follow_forks=options.follow)
-        self._launch: Launch | None = None
+        self._stacks = stacks = StackCollector(kernel)
+        self._tables = tables = HeapTables(kernel)
+        self._supervisor = supervisor = Supervisor()
+        self._attachment = attachment = Attachment(kernel, stacks, tables, supervisor, options)
+        self._heaps = attachment.heaps
+        self._accounts = Accounts(
+            kernel, stacks, tables, attachment, supervisor, options, self.progress
+        )
+        self._guard = CostGuard(tables, attachment, options.max_overhead)
+        self._follower = Follower(kernel, supervisor, attachment, self._accounts, self._guard)
+        self._first_hold: Hold | None = None
+        # For each process that was attached to.
+        self._older_children: dict[Process, list[int]] = {}
         self._usage_time = self._allocation_rate = 0.0
-        self._overload_notes: list[str] = []
-        self.ready_fds = [kernel.ready_fd]
+        self.ready_fds = [kernel.ready_fd, supervisor.ready_fd, self._guard.ready_fd]
         kernel.control.sample_rate, kernel.control.has_gate = options.sample, options.fast
         with kernel.maps["distances"].memory(0, 8 * DISTANCES) as memory:
             memory[:] = sample_distances(options.sample).tobytes()
@@ -51,30 +64,48 @@ class HeapInvestigation(Investigation):
         kernel.control.max_size = -1 if options.max_size is None else options.max_size
 
     def add(self, process: Process) -> None:
-        heap = TracedHeap(process, OverheadGuard(self._options.max_overhead))
-        self._attachment.attach(heap)
-        if heap.go and not heap.go.read(0) and not heap.allocators:
-            del self._heaps[process.pid]
-            raise _unreadable_go(heap)
+        heap, deadline = TracedHeap(process, process), time.monotonic() + _SETTLING_SECONDS
+        while True:
+            is_young = process.age < _YOUNG_SECONDS
+            try:
+                self._attachment.attach(heap)
+                if not heap.go or heap.go.read(0) or heap.allocators:
+                    return
+                if not is_young:
+                    del self._heaps[process.pid]
+                    raise _unreadable_go(heap)
+            except NoAllocator:
+                if not is_young:
+                    raise
+            except NotReady as error:
+                if time.monotonic() > deadline:
+                    self._attachment.notes.add(f"{error.cause} It is traced once it settles.")
+                    self._attachment.attach_later(heap)
+                    return
+            time.sleep(_RETRY_SECONDS)
 
     def add_launched(self, launch: Launch) -> None:
+        self._first_hold = self._supervisor.start_command(launch, Escorting(self._options.follow))
         require_64_bit(launch.process)
-        load_libraries(launch.process, launch.tracee)
-        self._attachment.attach(TracedHeap(launch.process), held=launch.tracee)
-        self._launch = launch
+        self._attachment.attach(TracedHeap(launch.process), self._first_hold)
 
     def start(self) -> str:
-        for heap in self._heaps.values():
-            if heap.guard and self._options.follow:
-                try:
-                    self._escort.seize(heap.process)
-                except PermissionError:
-                    raise MemtraceError(
-                        f"-f holds each new child with ptrace, and a debugger has {heap.process}.",
-                        "Detach the debugger, or leave out -f.",
-                    ) from None
-        if self._launch:
-            self._escort.adopt(self._launch.hand_over())
+        attached = [heap.process for heap in self._heaps.values() if heap.attached_root]
+        for process in attached:
+            with contextlib.suppress(OSError):
+                self._older_children[process] = process.children()
+        if attached:
+            self._guard.start(self._accounts.trap_costs)
+        for process in attached if self._options.follow else ():
+            try:
+                self._supervisor.escort(process, Escorting(True, _PATIENCE_SECONDS))
+            except PermissionError:
+                raise MemtraceError(
+                    f"-f holds each new child with ptrace, and a debugger has {process}.",
+                    "Detach the debugger, or leave out -f.",
+                ) from None
+            except (ProcessLookupError, FileNotFoundError):
+                continue
         self._accounts.started_at = time.monotonic_ns()
         self._accounts.take_samples()
         self._kernel.control.recording = True
@@ -82,9 +113,13 @@ class HeapInvestigation(Investigation):
         return "the heap"
 
     def poll(self, elapsed: float) -> None:
-        self._escort.poll()
+        if self._first_hold:
+            self._supervisor.release(self._first_hold)
+            self._first_hold = None
+        self._follower.poll()
         self._kernel.dispatch()
         self._attachment.poll()
+        self.is_finished |= bool(self._guard.overloads)
         if elapsed - self._usage_time < _USAGE_SECONDS:
             return
         before = self._accounts.total("allocations")
@@ -96,16 +131,12 @@ class HeapInvestigation(Investigation):
         self._tables.sweep()
         self._tables.make_room()
         self._accounts.take_samples()
-        for heap in self._heaps.values():
-            if heap.guard and (
-                share := heap.guard.share_if_tripped(elapsed, self._accounts.cost(heap))
-            ):
-                self.is_finished = True
-                self._overload_notes.append(
-                    f"Tracing stopped early: the probes took {share:.0%} of a CPU from "
-                    f"{heap.process} for {GUARD_SECONDS} s, at {self._allocation_rate:,.0f} "
-                    "allocations a second."
-                )
+
+    def needs_attention(self) -> bool:
+        return bool(self._guard.measure())
+
+    def ending_of(self, process: Process) -> str | None:
+        return self._kernel.describe_ending(process.pid)
 
     def has_descendants(self) -> bool:
         return any(not heap.process.has_exited for heap in self._heaps.values())
@@ -119,54 +150,85 @@ class HeapInvestigation(Investigation):
 
     def stop(self) -> None:
         self._accounts.stopped_at = time.monotonic_ns()
-        self._escort.release()
+        self._follower.poll()
+        self._follower.missed += self._supervisor.stop_escorting()
+        self._supervisor.let_go()
+        self._kernel.dispatch()
         # The probes stay for the scan, which must know of every block that is freed during it.
         for heap in self._heaps.values():
-            self._accounts.scan(
-                heap, Scanner.scan_paused if self._options.pause else Scanner.scan_gently
-            )
+            self._accounts.scan_running(heap)
         self._kernel.control.recording = False
         for heap in self._heaps.values():
             self._attachment.detach(heap)
 
     def capture(self, run: Run) -> HeapCapture:
-        options, heaps = self._options, self._heaps.values()
-        followed = [ProcessInfo(h.process.pid, h.process.name) for h in heaps if h.is_followed]
+        self._kernel.dispatch()
+        options, follower = self._options, self._follower
+        heaps = [*self._attachment.before_exec.heaps, *self._heaps.values()]
         results = [heap.final or self._accounts.report_on(heap) for heap in heaps]
         if (
             self._accounts.stopped_at
             and heaps
             and all(h.go and h.go.problem and not h.allocators for h in heaps)
         ):
-            raise _unreadable_go(next(iter(heaps)))
-        results += [(holders, activity) for _, holders, activity in self._follower.ended]
-        notes = [
-            *self._overload_notes,
-            *run.notes,
-            *self._attachment.notes,
-            *self._stacks.modules.notes(),
-        ]
-        if self._follower.ended_unlisted:
-            children = counted(self._follower.ended_unlisted, "child", "children")
-            notes.append(f"{children} exited with nothing lost, and are not listed.")
+            raise _unreadable_go(heaps[0])
+        results += [(holders, activity) for _, holders, activity in follower.ended]
+        followed = {
+            heap.process.pid: ProcessInfo(
+                heap.process.pid, heap.process.name, ending=self.ending_of(heap.process)
+            )
+            for heap in heaps
+            if heap.is_followed
+        } | {info.pid: info for info, _, _ in follower.ended}
+        gaps = [f"{h.process} was not traced to the end" for h in heaps if h.is_blind]
+        gaps += self._unseen(heaps)
+        if follower.missed:
+            missed = counted(follower.missed, "fork or exec", "forks or execs")
+            gaps.append(f"memtrace was late for {missed}, and calls just after went unseen")
         run = replace(
             run,
-            processes=(*run.processes, *followed, *(info for info, _, _ in self._follower.ended)),
+            processes=(*run.processes, *followed.values()),
             dropped=self._kernel.dropped(),
-            notes=tuple(dict.fromkeys(notes)),
+            notes=tuple(dict.fromkeys(self._notes(run))),
+            gaps=(*run.gaps, *gaps),
         )
         holders = tuple(holder for each, _ in results for holder in each)
         activity = tuple(each for _, each in results)
         limits = (options.older, options.min_size, options.max_size)
+        overloaded = bool(self._guard.overloads)
         capture = HeapCapture(
-            run, holders, activity, *limits, overloaded=self.is_finished, sample=options.sample
+            run, holders, activity, *limits, overloaded=overloaded, sample=options.sample
         )
         return suppress(capture, options.suppressions)
 
     def close(self) -> None:
-        self._escort.release()
+        self._guard.close()
+        self._supervisor.close()
         self._attachment.close()
         self._kernel.close()
+
+    def _unseen(self, heaps: Sequence[TracedHeap]) -> Iterator[str]:
+        """A process that only waits for its children says nothing about them."""
+        traced = {heap.process.pid for heap in heaps}
+        for process, children in self._older_children.items():
+            if untraced := len(set(children) - traced):
+                older = counted(untraced, "child", "children")
+                yield f"{process} had {older} from before the trace (give their pids too)"
+        is_idle = not any(heap.usage["allocations"] or heap.go for heap in heaps)
+        if is_idle and self._older_children and not self._follower.has_followed:
+            yield "the probes saw no allocation"
+
+    def _notes(self, run: Run) -> Iterator[str]:
+        for each in self._guard.overloads:
+            yield (
+                f"Tracing stopped early: it took {min(1, each.share):.0%} of the time that "
+                f"{each.process} had, at {each.allocations_per_second:,.0f} allocations a second."
+            )
+        yield from (*run.notes, *self._attachment.notes, *self._attachment.before_exec.notes())
+        yield from self._stacks.modules.notes()
+        if self._follower.ended_unlisted:
+            children = counted(self._follower.ended_unlisted, "child", "children")
+            yield f"{children} exited with nothing lost, and are not listed."
 
 
 def _unreadable_go(heap: TracedHeap) -> MemtraceError:

@@ -33,12 +33,15 @@ class Function:
     allocator: str | None
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Plan:
     # By the descriptor of their file, and the name of the program that they run.
     probes: Mapping[tuple[int, str], Sequence[Uprobe]]
     # These keep the descriptors open.
     objects: Sequence[LoadedObject] = ()
+
+
+NO_PLAN = Plan({})
 
 
 class Probes:

@@ -7,6 +7,7 @@ import numpy as np
 
 from tracer.allocators.search import GLIBC
 from tracer.capture.blame import own_frame_index
+from tracer.capture.heap import SCAN_INTERRUPTED
 from tracer.heap.probes import Function
 from tracer.heap.tables import Blocks, HeapTables
 from tracer.heap.traced import TracedHeap
@@ -14,24 +15,29 @@ from tracer.kernel.tracing import Kernel
 from tracer.scan.glibc import FreeChunks
 from tracer.scan.graph import Flags
 from tracer.scan.roots import IN_REGISTER
-from tracer.scan.scanner import Reachability, ScanFailed, Scanner
+from tracer.scan.scanner import Reachability, ScanFailed
 from tracer.scan.threads import ThreadWatch
+from tracer.session.progress import Interrupted
 from tracer.stacks.collector import StackCollector
+from tracer.supervisor.thread import HeldThread
 from tracer.target.mappings import read_mappings
-from tracer.target.memory import LiveMemory, Span, Words, touched_pages
+from tracer.target.memory import LiveMemory, Span
+from tracer.target.pages import Checkpoint, Words, touched_pages
 from tracer.target.process import Process, Stat
-from tracer.target.ptrace import Tracee
+
+CUT_SHORT = "tracing was cut short, and a block that was freed since could look lost"
+HAS_EXITED = "it has exited. A command that memtrace launches is scanned as it exits"
 
 
-class _Source:
+class BlockTable:
     def __init__(self, heap: TracedHeap, tables: HeapTables, functions: Sequence[Function]) -> None:
         self._heap = heap
         self._tables = tables
         self.may_miss_frees = heap.may_miss_frees
         self._is_glibc = np.array([each.allocator == GLIBC for each in functions])
 
-    def read(self, before: int) -> tuple[Words, Words, Flags]:
-        blocks = self._tables.blocks(self._heap.image)
+    def read(self, before: int, checkpoint: Checkpoint) -> tuple[Words, Words, Flags]:
+        blocks = self._tables.blocks(self._heap.image, checkpoint)
         self.blocks = blocks = blocks.where(blocks.time <= before)
         keys, origins = self._tables.origins()
         foreign = keys[~self._is_glibc[origins["function"]] & (origins["bytes"] > 0)]
@@ -42,18 +48,15 @@ class _Source:
 
 
 def scan_heap(
-    kernel: Kernel,
-    tables: HeapTables,
-    functions: Sequence[Function],
-    heap: TracedHeap,
-    method: Callable[[Scanner], Reachability],
+    kernel: Kernel, heap: TracedHeap, source: BlockTable, scan: Callable[[], Reachability]
 ) -> None:
     """Leaves the result, or the reason why there is none, in `heap`."""
-    source = _Source(heap, tables, functions)
     try:
         if heap.is_blind:
             raise ScanFailed("its probes fell silent, and a block that was freed could look lost")
-        reachability = method(Scanner(kernel, heap.process, source, heap.glibc))
+        reachability = scan()
+        if heap.is_cut_off:
+            raise ScanFailed(CUT_SHORT)
         # A block that was not recorded is a root. But one whose free was missed would look lost.
         if kernel.dropped().events:
             raise ScanFailed("events were dropped, and a block that was freed could look lost")
@@ -70,8 +73,10 @@ def scan_heap(
         heap.blocks, heap.reachability = source.blocks, reachability
     except ScanFailed as reason:
         heap.not_scanned = str(reason)
+    except Interrupted:
+        heap.not_scanned = SCAN_INTERRUPTED
     except (ProcessLookupError, FileNotFoundError):
-        heap.not_scanned = "it has exited. A command that memtrace launches is scanned as it exits"
+        heap.not_scanned = HAS_EXITED
 
 
 def freed_unseen(kernel: Kernel, heap: TracedHeap, blocks: Blocks) -> Flags:
@@ -79,7 +84,7 @@ def freed_unseen(kernel: Kernel, heap: TracedHeap, blocks: Blocks) -> Flags:
     if heap.reachability:
         return heap.reachability.freed
     with contextlib.suppress(OSError):
-        if heap.may_miss_frees and heap.glibc and len(blocks):
+        if heap.may_miss_frees and heap.glibc and len(blocks) and not heap.ended_at:
             process = heap.process
             memory = LiveMemory(process, touched_pages(process, read_mappings(process)))
             threads = list(ThreadWatch(kernel, process).roots.values())
@@ -88,7 +93,7 @@ def freed_unseen(kernel: Kernel, heap: TracedHeap, blocks: Blocks) -> Flags:
 
 
 def finished_stack(
-    stacks: StackCollector, process: Process, threads: Sequence[Tracee]
+    stacks: StackCollector, process: Process, threads: Sequence[HeldThread]
 ) -> list[Span]:
     """Once main has returned, what its thread's stack and registers still hold is stale."""
     if not any(thread.tid == process.pid for thread in threads):

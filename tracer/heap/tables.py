@@ -2,9 +2,10 @@
 
 import contextlib
 import ctypes
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, takewhile
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from tracer.abi import const, struct
 from tracer.errors import MemtraceError
 from tracer.kernel.maps import Map, Records
 from tracer.kernel.tracing import Kernel
+from tracer.target.pages import Checkpoint, no_checkpoint
 
 HEAP_FILES = ("blocks.c", "heap.c", "chains.c")
 Usage = dict[str, int]
@@ -22,6 +24,7 @@ _SECOND_TABLE_BLOCKS = 2**24
 _COLUMNS = ("size", "time", "origin")
 _GROW_AT_SHARE = 0.7
 _MAX_SINGLE_LOOKUPS = 200_000
+_CHECKPOINT_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class HeapTables:
         self._has_grown = False
         self._forgotten: list[int] = []
 
-    def blocks(self, image: int) -> Blocks:
+    def blocks(self, image: int, checkpoint: Checkpoint = no_checkpoint) -> Blocks:
         """Each batch is sorted while the kernel copies the next. A stable sort then merges them."""
 
         def sorted_columns(batch: tuple[Records, Records]) -> list[Records]:
@@ -63,10 +66,21 @@ class HeapTables:
             return [keys["address"][rows], *(values[name][rows] for name in _COLUMNS)]
 
         def runs_of(table: Map) -> list[list[Records]]:
-            return list(pool.map(sorted_columns, table.batches(struct.block_key, struct.block)))
+            batches = table.batches(struct.block_key, struct.block)
+            return list(pool.map(sorted_columns, takewhile(goes_on, batches)))
 
+        def goes_on(_: object) -> bool:
+            return not is_over.is_set()
+
+        is_over = threading.Event()
         with ThreadPoolExecutor(4) as pool:
-            runs = chain.from_iterable(pool.map(runs_of, self._block_maps))
+            copies = [pool.submit(runs_of, table) for table in self._block_maps]
+            try:
+                while wait(copies, _CHECKPOINT_SECONDS).not_done:
+                    checkpoint()
+            finally:
+                is_over.set()
+            runs = chain.from_iterable(each.result() for each in copies)
             columns = list(pool.map(np.concatenate, zip(*runs, strict=True)))
             order = np.argsort(columns[0], kind="stable")
             return Blocks(*pool.map(lambda column: column.take(order), columns))

@@ -11,8 +11,7 @@ from tracer.capture.heap import HeapActivity, Holder, Moment, Resident
 from tracer.capture.trend import Series
 from tracer.fast.gate import Gate
 from tracer.golang.heap import GoHeap
-from tracer.heap.overhead import OverheadGuard
-from tracer.heap.probes import Plan
+from tracer.heap.probes import NO_PLAN, Plan
 from tracer.heap.ranges import Ranges
 from tracer.heap.tables import NO_USAGE, Blocks, Usage
 from tracer.kernel.maps import Records
@@ -36,15 +35,24 @@ class Sample:
 @dataclass
 class TracedHeap:
     process: Process
-    guard: OverheadGuard | None = None
+    # The target that it is or descends from, unless that is a launched command.
+    attached_root: Process | None = None
     is_followed: bool = False
+    global_pid: int = 0
     image: int = 0
+    program: str = ""
+    # On the kernel's clock, in nanoseconds: when the image was first seen, and when it went.
+    entered_at: int = 0
+    ended_at: int = 0
+    execs: int = 0
+    # In the copy that is kept at an exec: which exec that was.
+    before_exec: int | None = None
     allocators: list[Allocator] = field(default_factory=list)
     go: GoHeap | None = None
     gate: Gate | None = None
     # This stays set when the gate is closed.
     is_gated: bool = False
-    plan: Plan = Plan({})
+    plan: Plan = NO_PLAN
     probe_set: int = 0
     links: list[int] = field(default_factory=list)
     # Whether the probes go on firing after the exit of the thread that they are bound to.
@@ -52,6 +60,8 @@ class TracedHeap:
     # Whether they have fallen silent for good, and when they last came back after a silence.
     is_blind: bool = False
     complete_since: int = 0
+    # Whether they were taken off because they cost too much.
+    is_cut_off: bool = False
     children: int = 0
     usage: Usage = field(default_factory=NO_USAGE.copy)
     ranges: Ranges = field(default_factory=Ranges)
@@ -71,8 +81,9 @@ class TracedHeap:
     def may_miss_frees(self) -> bool:
         return bool(self.is_gated or self.complete_since or self.is_blind)
 
-    def enter_image(self, image: int) -> None:
-        self.image, self.ranges, self.complete_since = image, Ranges(), 0
+    def enter_image(self, image: int, when: int) -> None:
+        self.image, self.entered_at, self.ended_at = image, when, 0
+        self.ranges, self.complete_since, self.go = Ranges(), 0, None
         self.samples = Series(_FIRST_SAMPLE_SECONDS)
 
     def sample(self, keys: Records, origins: Records) -> Sample:
@@ -86,7 +97,7 @@ class TracedHeap:
         held = int(origins["bytes"][own].sum()) + (self.go.bytes if self.go else 0)
         resident, order = None, np.argsort(keys, kind="stable")
         with contextlib.suppress(OSError):
-            resident = ResidentReader(self.process).read()
+            resident = None if self.ended_at else ResidentReader(self.process).read()
         return Sample(keys[order], sizes[order], held, resident)
 
     def moments(self, last: tuple[float, Sample]) -> tuple[Moment, ...]:

@@ -11,6 +11,7 @@ from typing import Any
 
 from tracer.abi import path_of, struct
 from tracer.capture.run import Dropped
+from tracer.capture.signals import describe_ending
 from tracer.kernel.programs import Programs
 from tracer.kernel.ring import Ring
 from tracer.target.process import Process
@@ -75,11 +76,20 @@ class Kernel:
         key = ctypes.c_uint32(self.describe(process.live_folder()).global_pid)
         return self.maps["processes"].get(key, struct.process)
 
+    def ending(self, pid: int) -> Any:
+        """The struct ending of a traced process, or None while it runs."""
+        return self.maps["endings"].get(ctypes.c_uint32(pid), struct.ending)
+
+    def describe_ending(self, pid: int) -> str | None:
+        found = self.ending(pid)
+        return found and describe_ending(found.wait_status, is_oom_victim=found.is_oom_victim)
+
     def add_process(self, process: Process, **fields: Any) -> Any:
         """Has the programs trace it. Returns the struct answer about one of its live threads."""
         task = self.describe(process.live_folder())
         entry = struct.process(image=task.image, pid=process.pid, anchor=task.global_tid, **fields)
         key = ctypes.c_uint32(task.global_pid)
+        self.maps["endings"].delete(ctypes.c_uint32(process.pid))
         self.maps["processes"].set(key, entry)
         # Had it ended just before, nothing would remove the entry before its pid is reused.
         if process.has_exited:

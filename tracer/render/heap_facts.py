@@ -35,7 +35,9 @@ def process_facts(capture: HeapCapture, activity: HeapActivity, holders: Sequenc
         capture.run.process(activity.pid),
         activity.cost_seconds / (capture.run.duration or 1),
     )
-    rows = [("Process", f"{process} {process.ending}")] if process.ending else []
+    ending = "called exec" if activity.before_exec else process.ending
+    when = "" if activity.ended_at is None else f" after {format_duration(activity.ended_at)}"
+    rows = [("Process", f"{process} {ending}{when}")] if ending else []
     rows.append(("Allocator", activity.allocator))
     if activity.allocations is not None and activity.frees is not None:
         calls = f"{counted(activity.allocations, 'allocation')}, {counted(activity.frees, 'free')}"

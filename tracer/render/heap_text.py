@@ -17,24 +17,27 @@ _MAPPINGS_SHOWN = 3
 
 def heap_report(capture: HeapCapture, view: View) -> str:
     holders = ranked(capture.holders, view)
-    by_pid: dict[int, list[Holder]] = defaultdict(list)
+    by_pid: dict[tuple[int, int | None], list[Holder]] = defaultdict(list)
     for holder in holders:
-        by_pid[holder.pid].append(holder)
+        by_pid[holder.pid, holder.before_exec].append(holder)
     # The process with the weightiest finding comes first.
     order = {pid: index for index, pid in enumerate(by_pid)}
-    activities = sorted(capture.activity, key=lambda each: order.get(each.pid, len(order)))
+    activities = sorted(
+        capture.activity, key=lambda each: order.get((each.pid, each.before_exec), len(order))
+    )
 
     sections = [paragraph(verdict(capture, holders))]
     is_single = len(activities) == 1
     if not is_single:
         sections.append(facts(shared_facts(capture)))
     for activity in activities:
-        own = by_pid[activity.pid]
+        own = by_pid[activity.pid, activity.before_exec]
         rows = process_facts(capture, activity, own)
+        part = f", before exec {activity.before_exec}" if activity.before_exec else ""
         if is_single:
             sections.append(facts([*rows, *shared_facts(capture)]))
         else:
-            sections.append([f"== {capture.run.process(activity.pid)} ==", *facts(rows)])
+            sections.append([f"== {capture.run.process(activity.pid)}{part} ==", *facts(rows)])
         sections += holder_entries([each for each in own if each.source != "mmap"], view.top)
         if mappings := [each for each in own if each.source == "mmap"]:
             sections.append(["Anonymous mappings, apart from the heap, by what is resident:"])
@@ -78,6 +81,8 @@ def _details(holder: Holder) -> list[str]:
     details = []
     if holder.error_bytes is not None:
         details.append(f"Sampled: an estimate, give or take {format_size(holder.error_bytes)}.")
+    if holder.before_exec:
+        details.append("An exec freed it.")
     if holder.growth_bytes:
         details.append(f"{format_change(holder.growth_bytes)} during the trace.")
     if holder.resident_bytes is not None:

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from tracer.capture.heap import HeapCapture, Holder
+from tracer.capture.heap import SCAN_INTERRUPTED, HeapCapture, Holder
 from tracer.capture.trend import LEAST_SECONDS_FOR_VERDICT
 from tracer.render.heap_facts import amount, blocks, caller_of
-from tracer.render.text import subject_of
+from tracer.render.text import endings, subject_of
 from tracer.units import counted, format_duration, format_size
 
 
@@ -17,7 +17,19 @@ def verdict(capture: HeapCapture, holders: Sequence[Holder]) -> str:
         for each in capture.activity
         if each.go_problem
     ]
-    sentences = [*problems, _findings(capture, holders)]
+    if capture.overloaded:
+        span = format_duration(capture.run.duration)
+        problems.insert(
+            0, f"Tracing was cut short after {span}, because it slowed the target down too much."
+        )
+    if any(each.not_scanned == SCAN_INTERRUPTED for each in capture.activity):
+        problems.append("The scan for lost memory was interrupted.")
+    sentences = [*problems, _findings(capture, holders), *endings(capture.run)]
+    if freed := [each for each in holders if each.before_exec and each.source != "mmap"]:
+        who = capture.run.process(freed[0].pid) if len(capture.run.processes) > 1 else "It"
+        sentences.append(
+            f"{who} called exec, and the figures include the {amount(freed)} that this freed."
+        )
     if any(each.error_bytes is not None for each in holders):
         sentences.append("The figures are sampled estimates.")
     if children := sum(each.untraced_children for each in capture.activity):
@@ -109,5 +121,5 @@ def _rate(holders: Sequence[Holder], template: str) -> str:
 
 def _whence(capture: HeapCapture, holders: Sequence[Holder]) -> str:
     first = holders[0]
-    process = f" in {capture.run.process(first.pid)}" if len(capture.activity) > 1 else ""
+    process = f" in {capture.run.process(first.pid)}" if len(capture.run.processes) > 1 else ""
     return f"{'from' if len(holders) == 1 else 'the most from'} {caller_of(first)}{process}"

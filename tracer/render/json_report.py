@@ -142,6 +142,7 @@ def _holder(holder: Holder) -> _Entry:
         "held_by": holder.held_by,
         "sampled": holder.error_bytes is not None,
         "allocated_by": holder.allocated_by,
+        "before_exec": holder.before_exec,
         **_completeness(holder.stack),
     }
     if holder.source == "mmap":

@@ -7,6 +7,7 @@ from tracer.capture.heap import HeapCapture
 from tracer.capture.rss import RssCapture
 from tracer.render.calls_text import calls_report, stream_text
 from tracer.render.crash_text import crash_sections, forks_report
+from tracer.render.disclosure import disclosure
 from tracer.render.heap_text import heap_report
 from tracer.render.rss_text import rss_report
 from tracer.render.spin_text import spin_sections, spins_report
@@ -17,7 +18,11 @@ from tracer.render.view import View
 def text_report(capture: Capture, view: View) -> str:
     counts = capture.run.filtered
     warning = f"{counts} This is about the rest.\n\n" if counts and counts.left_out else ""
-    return warning + _findings(capture, view)
+    text = warning + _findings(capture, view)
+    if view.is_saved and (hidden := disclosure(capture, text)):
+        findings, _, advice = text.rpartition("\n\n")
+        return f"{findings}\n\n{document([hidden])}\n{advice}"
+    return text
 
 
 def _findings(capture: Capture, view: View) -> str:

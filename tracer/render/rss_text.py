@@ -9,6 +9,7 @@ from tracer.render.heap_text import holder_entries
 from tracer.render.text import (
     clip,
     document,
+    endings,
     facts,
     join_words,
     paragraph,
@@ -24,17 +25,20 @@ _SPARKLINE_WIDTH = 12
 # A change smaller than this share of the RSS is drawn small, so that noise looks flat.
 _LEAST_RANGE = 0.01
 _GROWERS_DETAILED = 5
+_ENDINGS_LISTED = 20
 
 
 def rss_report(capture: RssCapture, view: View) -> str:
     footprints = _ordered(capture.footprints)
     growing = [each for each in footprints if each.is_growing]
+    ended = [each for each in capture.run.processes if each.ending not in (None, "exited")]
     rows = [row for each in growing[:_GROWERS_DETAILED] for row in _details(each)]
     rows += [row for each in footprints for row in _restarts(each)]
+    rows += [("Ended", f"{each} {each.ending}") for each in ended[:_ENDINGS_LISTED]]
     rows += run_facts(capture.run)[not capture.has_stacks :]
     return document(
         [
-            paragraph(_verdict(capture, footprints, growing)),
+            paragraph(" ".join([_verdict(capture, footprints, growing), *endings(capture.run)])),
             rss_table(capture),
             facts(rows),
             *_stacks(capture, view),
@@ -49,7 +53,8 @@ def rss_table(capture: RssCapture) -> list[str]:
         kind = _largest(each.kinds) if each.rss[-1] > each.rss[0] or each.is_growing else None
         rate = format_change(each.bytes_per_hour) if each.bytes_per_hour else ""
         sizes = (format_size(each.rss[0]), format_size(each.rss[-1]))
-        verdict = "exited" if each.has_exited and not each.is_growing else each.verdict
+        ending = "exited" if each.has_exited else "exec'd" if each.has_execed else None
+        verdict = ending if ending and not each.is_growing else each.verdict
         rows.append(
             (
                 clip(each.name, 17),
@@ -101,9 +106,11 @@ def _verdict(
         f"{first.name} ({first.pid}) grows{rate}{f', in {kind.kind} memory' if kind else ''}, "
         f"over {span}."
     )
+    if first.has_execed:
+        text += f" That was until it called exec, after {format_duration(first.times[-1])}."
     if len(growing) > 1:
         text += f" So {'does' if len(growing) == 2 else 'do'} {counted(len(growing) - 1, 'other')}."
-    if steady := len(footprints) - len(growing):
+    if steady := len({each.pid for each in footprints} - {each.pid for each in growing}):
         text += f" {counted(steady, 'process is', 'processes are')} steady."
     return text
 
@@ -128,8 +135,11 @@ def _stacks(capture: RssCapture, view: View) -> list[list[str]]:
         return []
     explained = sum(holder.bytes for holder in capture.holders)
     growth = sum(each.rss[-1] - each.rss[0] for each in capture.footprints)
+    is_over = any(each.has_exited for each in capture.footprints)
+    is_over |= any(holder.before_exec for holder in capture.holders)
+    state = "was in memory to the end" if is_over else "is still in memory"
     intro = (
-        f"These stacks were the first to touch {format_size(explained)} that is still in memory, "
+        f"These stacks were the first to touch {format_size(explained)} that {state}, "
         f"while RSS changed by {format_change(growth)}. Whoever touches a page first need not be "
         "who allocated it, or who keeps it."
     )

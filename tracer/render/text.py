@@ -65,6 +65,16 @@ def subject_of(run: Run) -> str:
     return str(processes[0]) if len(processes) == 1 else f"the {len(processes)} processes"
 
 
+def endings(run: Run) -> list[str]:
+    """A sentence for the processes that were killed, which is often the incident itself."""
+    killed = [each for each in run.processes if (each.ending or "").startswith("was killed")]
+    if not killed:
+        return []
+    others = f", and {counted(len(killed) - 1, 'other')} ended by a signal too" * (len(killed) > 1)
+    who = killed[0] if len(run.processes) > 1 else "It"
+    return [f"{who} {killed[0].ending}{others}: the figures are from just before."]
+
+
 def describe_drops(dropped: Dropped) -> str:
     counts = {"allocation": dropped.allocations, "stack": dropped.stacks, "event": dropped.events}
     return (
@@ -73,7 +83,11 @@ def describe_drops(dropped: Dropped) -> str:
 
 
 def run_facts(run: Run) -> list[tuple[str, str]]:
-    return [("Dropped", describe_drops(run.dropped)), *(("Note", note) for note in run.notes)]
+    return [
+        ("Dropped", describe_drops(run.dropped)),
+        *(("Not seen", gap) for gap in run.gaps),
+        *(("Note", note) for note in run.notes),
+    ]
 
 
 def document(sections: Iterable[Sequence[str]]) -> str:

@@ -15,6 +15,8 @@ class View:
     # For `syscalls`: whether to show the table of calls, and the calls themselves.
     summary: bool = False
     calls: bool = False
+    # Whether there is a capture file, which the reader may pass on.
+    is_saved: bool = False
 
 
 def ranked(holders: Iterable[Holder], view: View) -> list[Holder]:

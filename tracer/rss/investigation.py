@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -13,7 +13,8 @@ from tracer.capture.run import Run
 from tracer.capture.trend import Series, growth_per_second, per_hour
 from tracer.rss.kinds import Region, by_kind, changed_mappings, coarse_regions, read_regions
 from tracer.session.investigation import Investigation
-from tracer.target.process import Process
+from tracer.target.launch import Launch
+from tracer.target.process import Process, Stat
 from tracer.target.resident import ResidentReader
 from tracer.units import counted
 
@@ -22,6 +23,7 @@ _SAMPLES_A_SECOND = 100
 # Reading smaps may take this share of a CPU.
 _DETAIL_SHARE = 0.001
 _MAX_RESTARTS_LISTED, _MAX_EXITED = 20, 200
+_NOTABLE_BYTES = 2**22
 
 
 @dataclass
@@ -37,6 +39,21 @@ class _Watched:
     mappings: tuple[Part, ...] = ()
     rate: float | None = None
     has_exited: bool = False
+    has_execed: bool = False
+    has_successor: bool = False
+    # It changes at an exec.
+    stack_start: int = 0
+
+    @property
+    def is_over(self) -> bool:
+        return self.has_exited or self.has_execed
+
+    @property
+    def has_grown(self) -> bool:
+        """Whether it is evidence, which a restart or an exec must not wipe out."""
+        footprint = _footprint(self)
+        growth = footprint.rss[-1] - footprint.rss[0]
+        return footprint.is_growing or growth > max(_NOTABLE_BYTES, footprint.rss[0] / 2)
 
 
 class RssInvestigation(Investigation):
@@ -45,21 +62,30 @@ class RssInvestigation(Investigation):
         self.picks_up_restarts = True
         self._watched: deque[_Watched] = deque()
         self._elapsed = self._next_sample = self._next_detail = 0.0
+        self._launched: Process | None = None
+        self._gaps: set[str] = set()
 
     def add(self, process: Process) -> None:
-        """A process takes over the row of one of its name that has exited."""
+        """A process takes over the row of one of its name that exited, unless that had grown."""
         reader, earlier = ResidentReader(process), tuple[int, ...]()
         latest = self._elapsed, reader.read()
         same_name = (each for each in self._watched if each.process.name == process.name)
-        if old := next((each for each in same_name if each.process.has_exited), None):
-            self._watched.remove(old)
+        gone = (each for each in same_name if each.process.has_exited and not each.has_successor)
+        if old := next(gone, None):
+            old.has_successor = True
             earlier = (*old.earlier_pids, old.process.pid)[-_MAX_RESTARTS_LISTED:]
+            if not old.has_grown:
+                self._watched.remove(old)
         watched = _Watched(process, reader, Series(_FIRST_SAMPLE_SECONDS), earlier, latest)
         watched.samples.add(*latest)
         self._read_details(watched)
         self._watched.append(watched)
-        if len(exited := [each for each in self._watched if each.has_exited]) > _MAX_EXITED:
+        if len(exited := [each for each in self._watched if each.is_over]) > _MAX_EXITED:
             self._watched.remove(exited[0])
+
+    def add_launched(self, launch: Launch) -> None:
+        self._launched = launch.process
+        super().add_launched(launch)
 
     def start(self) -> str:
         return "the resident memory"
@@ -68,7 +94,8 @@ class RssInvestigation(Investigation):
         self._elapsed = elapsed
         if elapsed >= self._next_sample:
             self._next_sample = elapsed + len(self._watched) / _SAMPLES_A_SECOND
-            for watched in self._watched:
+            self._look_for_children()
+            for watched in list(self._watched):
                 if self._sample(watched) and watched.samples.is_due(elapsed):
                     watched.samples.add(*watched.latest)
                     watched.rate = None
@@ -86,24 +113,50 @@ class RssInvestigation(Investigation):
 
     def settle(self) -> None:
         """Takes a last, whole look at each process."""
-        for watched in self._watched:
+        for watched in list(self._watched):
             self._sample(watched)
             self._read_details(watched)
+            watched.has_exited |= not watched.has_execed and watched.process.has_exited
             watched.rate = None
 
     def capture(self, run: Run) -> RssCapture:
+        run = replace(run, gaps=(*run.gaps, *self._gaps))
         return RssCapture(run, tuple(map(_footprint, self._watched)))
+
+    def _is_launched(self, process: Process) -> bool:
+        return process is self._launched
+
+    def _look_for_children(self) -> None:
+        with contextlib.suppress(OSError):
+            if self._launched and self._launched.children():
+                self._gaps.add(f"the children of {self._launched} were not watched (use -n)")
 
     def _sample(self, watched: _Watched) -> bool:
         try:
-            if not watched.has_exited:
-                watched.latest = self._elapsed, watched.reader.read()
+            if not watched.is_over:
+                resident = watched.reader.read()
+                has_shrunk = resident.anonymous < watched.latest[1].anonymous
+                if not (has_shrunk and self._ends_at_exec(watched)):
+                    watched.latest = self._elapsed, resident
         except OSError:
-            watched.has_exited = True
-        return not watched.has_exited
+            # A thread that execs leaves the process without a main thread for a moment.
+            watched.has_exited = watched.process.has_exited
+            return False
+        return not watched.is_over
+
+    def _ends_at_exec(self, watched: _Watched) -> bool:
+        """If it had grown, the new program gets a row of its own."""
+        before = watched.stack_start
+        watched.stack_start = Stat.read(watched.process.live_folder()).stack_start or before
+        if before and watched.stack_start != before and watched.has_grown:
+            watched.has_execed = watched.has_successor = True
+            RssInvestigation.add(self, Process(watched.process.pid))
+        return watched.has_execed
 
     def _read_details(self, watched: _Watched) -> None:
         with contextlib.suppress(OSError):
+            if watched.is_over or self._ends_at_exec(watched):
+                return
             try:
                 regions = read_regions(watched.process)
                 watched.process.name = watched.process.read_name()
@@ -133,4 +186,5 @@ def _footprint(watched: _Watched) -> Footprint:
         watched.mappings,
         watched.earlier_pids,
         watched.has_exited,
+        watched.has_execed,
     )

@@ -1,35 +1,57 @@
 """Which fault brought in each page that is new and still in memory."""
 
+import time
+from dataclasses import dataclass
+
 import numpy as np
 
 from tracer.heap.tables import Blocks
 from tracer.target.mappings import read_mappings
-from tracer.target.memory import PAGE, Words, open_pagemap, pages_in_use
+from tracer.target.pages import PAGE, PageMap, Words
 from tracer.target.process import Process
 
 _HUGE_PAGE = 2**21
 # One fault on a file maps the cached pages around it, by default within this much.
 _FAULT_AROUND = 2**16
+_NO_PAGES = np.zeros(0, np.uint64)
 
 
-def resident_pages(process: Process, *, own: bool = False) -> Words:
-    mappings = [
-        each
-        for each in read_mappings(process)
-        if not each.permissions.startswith("---") and not each.path.startswith("[v")
-    ]
-    with open_pagemap(process) as pagemap:
-        parts = [
-            part
-            for each in mappings
-            for part in pages_in_use(pagemap, each.start, each.end, own=own)
+@dataclass(frozen=True)
+class Residency:
+    """The pages that a process had in memory or swap, and those of them that were no file's."""
+
+    # On the kernel's clock, in nanoseconds.
+    time: int
+    pages: Words
+    own: Words
+
+    @classmethod
+    def read(cls, process: Process) -> "Residency":
+        now = time.monotonic_ns()
+        mappings = [
+            each
+            for each in read_mappings(process)
+            if not each.permissions.startswith("---") and not each.path.startswith("[v")
         ]
-    return np.concatenate([np.zeros(0, np.uint64), *parts])
+        with PageMap(process) as pagemap:
+            found = (
+                [part for m in mappings for part in pagemap.in_use(m.start, m.end, own=own)]
+                for own in (False, True)
+            )
+            return cls(now, *(np.concatenate([_NO_PAGES, *parts]) for parts in found))
+
+    def with_later(self, faults: Blocks) -> "Residency":
+        """For a process that can no longer be asked: what it wrote to since was there too."""
+        written = faults.address[(faults.time > self.time) & (faults.size > 0)]
+        return Residency(self.time, np.union1d(self.pages, written), self.own)
 
 
-def attributed_pages(process: Process, faults: Blocks, at_start: Words) -> Blocks:
+NOTHING_RESIDENT = Residency(0, _NO_PAGES, _NO_PAGES)
+
+
+def attributed_pages(faults: Blocks, at_start: Words, residency: Residency) -> Blocks:
     """A fault's size is 0 if it only read."""
-    now = resident_pages(process)
+    now = residency.pages
     new = now[~_among(now, at_start)]
     if not len(faults) or not len(new):
         return faults.where(np.zeros(len(faults), bool))
@@ -43,7 +65,7 @@ def attributed_pages(process: Process, faults: Blocks, at_start: Words) -> Block
     cause = np.where(is_near_after, after, before)
     is_caused = faults.address[cause] // reach == new // reach
     # To read anonymous memory that was never written maps the shared page of zeros.
-    is_caused &= (faults.size[cause] > 0) | ~_among(new, resident_pages(process, own=True))
+    is_caused &= (faults.size[cause] > 0) | ~_among(new, residency.own)
     cause = cause[is_caused]
     return Blocks(
         new[is_caused],

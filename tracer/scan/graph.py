@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tracer.target.memory import PAGE_WORDS, Span, Words, inside
+from tracer.target.memory import PAGE_WORDS, Span, inside
+from tracer.target.pages import Words
 
 Indexes = NDArray[np.int32]
 Flags = NDArray[np.bool_]

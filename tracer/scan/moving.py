@@ -15,7 +15,8 @@ from tracer.scan.roots import IN_REGISTER, dead_stack_spans
 from tracer.scan.snapshot import MAX_PAGES, Camera, Snapshot
 from tracer.scan.threads import ThreadRoots
 from tracer.target.mappings import read_mappings
-from tracer.target.memory import PAGE, PAGE_WORDS, LiveMemory, Words, inside, touched_pages
+from tracer.target.memory import PAGE_WORDS, LiveMemory, inside
+from tracer.target.pages import PAGE, Checkpoint, Words, touched_pages
 from tracer.target.process import Process
 
 _MAX_PASSES = 40
@@ -57,9 +58,11 @@ class Confirmation:
         graph: Graph,
         hashes: PageHashes,
         below_stacks: Roots,
+        checkpoint: Checkpoint,
     ) -> None:
         """`below_stacks` lay below a stack pointer as it was before the first pass."""
         self._below_stacks = below_stacks
+        self._checkpoint = checkpoint
         self._process = process
         self._camera = camera
         self._suspects = suspects
@@ -90,8 +93,9 @@ class Confirmation:
         return self._lost < before
 
     def _read_changed_pages(self) -> None:
-        pages, hot = touched_pages(self._process, read_mappings(self._process)), [self._hot]
-        for batch, rows in LiveMemory(self._process, pages).batches():
+        pages = touched_pages(self._process, read_mappings(self._process), self._checkpoint)
+        hot = [self._hot]
+        for batch, rows in LiveMemory(self._process, pages, self._checkpoint).batches():
             if (changed := self._hashes.note(batch, rows)).any():
                 hot.append(batch[changed])
                 self._graph.add(*self._suspects.pointers_in(batch[changed], rows[changed]))

@@ -1,6 +1,7 @@
 """Scans a process for pointers to its blocks, as gently as its size and activity allow."""
 
 import functools
+import math
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -22,12 +23,15 @@ from tracer.scan.roots import (
 )
 from tracer.scan.snapshot import Camera
 from tracer.scan.threads import ThreadRoots, ThreadWatch, stopped_thread
+from tracer.supervisor.client import Supervisor
+from tracer.supervisor.session import TooSlow
+from tracer.supervisor.thread import HeldThread
 from tracer.target.loader import LoadedObject, loaded_objects
 from tracer.target.mappings import read_mappings
-from tracer.target.memory import PAGE, LiveMemory, Memory, Span, Words, inside, touched_pages
-from tracer.target.pause import Pause, TooSlow, paused
+from tracer.target.memory import LiveMemory, Memory, Span, inside
+from tracer.target.pages import PAGE, Checkpoint, Words, touched_pages
 from tracer.target.process import Process
-from tracer.target.ptrace import Tracee
+from tracer.units import counted, format_size
 
 _PAUSE_ATTEMPTS = 5
 
@@ -35,7 +39,7 @@ _PAUSE_ATTEMPTS = 5
 class BlockSource(Protocol):
     may_miss_frees: bool
 
-    def read(self, before: int) -> tuple[Words, Words, Flags]:
+    def read(self, before: int, checkpoint: Checkpoint) -> tuple[Words, Words, Flags]:
         """The blocks made before that time and still held, in order.
 
         Their addresses, their sizes, and whether each is from glibc's allocator.
@@ -69,18 +73,28 @@ class ScanFailed(Exception):
 
 class Scanner:
     def __init__(
-        self, kernel: Kernel, process: Process, source: BlockSource, glibc: LoadedObject | None
+        self,
+        kernel: Kernel,
+        supervisor: Supervisor,
+        process: Process,
+        source: BlockSource,
+        glibc: LoadedObject | None,
+        progress: Callable[[Callable[[], str]], None],
     ) -> None:
+        """`progress` is called often, with a function that says how far the scan is."""
         self._kernel = kernel
+        self._supervisor = supervisor
         self._process = process
         self._source = source
         self._glibc = glibc
         self._started = time.monotonic()
         self._hashes = PageHashes()
+        self._step = "finding its pages"
+        self._checkpoint: Checkpoint = lambda: progress(lambda: self._step)
 
     def scan_gently(self) -> Reachability:
         """No thread is paused for over 10 ms."""
-        camera = Camera(self._kernel, self._process)
+        camera = Camera(self._kernel, self._supervisor, self._process)
         now = time.monotonic_ns()
         if snapshot := camera.take(self._touched_pages):
             self._read(snapshot.memory, snapshot.threads, now)
@@ -88,7 +102,7 @@ class Scanner:
 
         watch = ThreadWatch(self._kernel, self._process)
         threads = list(watch.roots.values())
-        self._read(LiveMemory(self._process, self._touched_pages()), threads, now, hashed=True)
+        self._read(self._live_memory(), threads, now, hashed=True)
         is_exact = not watch.have_run()
         if not is_exact and not self._held_by.all():
             self._confirm(camera, threads)
@@ -97,27 +111,27 @@ class Scanner:
     def scan_paused(self) -> Reachability:
         """A thread that must not be stopped has to sleep through it."""
         for _ in range(_PAUSE_ATTEMPTS):
-            watch, pause = ThreadWatch(self._kernel, self._process), Pause(float("inf"))
+            watch = ThreadWatch(self._kernel, self._process)
             tids = watch.stoppable(watch.roots)
             try:
-                with paused(tids, pause):
+                with self._supervisor.paused(self._process, tids, math.inf) as pause:
                     # One may have been started, or woken, just before the others stopped.
                     if watch.have_run() - tids:
                         continue
-                    threads = watch.with_stopped(map(stopped_thread, pause.threads))
+                    threads = watch.with_stopped(pause.threads)
                     self._read_now(threads)
                     if watch.have_run() - tids:
                         raise ScanFailed("a thread woke from I/O during the pause; try again")
             except PermissionError:
                 raise ScanFailed("a debugger is attached, so it cannot be paused") from None
             except TooSlow:
-                raise ScanFailed("one of its threads did not stop within a second") from None
-            return self._result(threads, pause.seconds, is_exact=True)
+                raise ScanFailed("one of its threads did not stay stopped") from None
+            return self._result(threads, self._supervisor.pause_seconds, is_exact=True)
         raise ScanFailed("it starts or wakes threads faster than they can be paused")
 
-    def scan_held(self, tracees: Sequence[Tracee], dead: Sequence[Span] = ()) -> Reachability:
+    def scan_held(self, held: Sequence[HeldThread], dead: Sequence[Span] = ()) -> Reachability:
         """With every thread stopped. The registers of a thread whose stack is `dead` are too."""
-        threads = [stopped_thread(tracee) for tracee in tracees]
+        threads = list(map(stopped_thread, held))
         is_dead = inside(np.array([thread.sp for thread in threads], np.uint64), dead)
         threads = [
             replace(t, values=t.values[:0]) if d else t
@@ -132,12 +146,14 @@ class Scanner:
         return self._graph.reach()
 
     def _read_now(self, threads: Sequence[ThreadRoots], dead: Sequence[Span] = ()) -> None:
-        memory = LiveMemory(self._process, self._touched_pages())
-        self._read(memory, threads, time.monotonic_ns(), dead)
+        self._read(self._live_memory(), threads, time.monotonic_ns(), dead)
+
+    def _live_memory(self) -> LiveMemory:
+        return LiveMemory(self._process, self._touched_pages(), self._checkpoint)
 
     def _touched_pages(self) -> Words:
         self._mappings = read_mappings(self._process)
-        return touched_pages(self._process, self._mappings)
+        return touched_pages(self._process, self._mappings, self._checkpoint)
 
     def _read(
         self,
@@ -148,7 +164,8 @@ class Scanner:
         *,
         hashed: bool = False,
     ) -> None:
-        starts, sizes, from_glibc = self._source.read(before)
+        self._step = "listing its blocks"
+        starts, sizes, from_glibc = self._source.read(before, self._checkpoint)
         usable = np.where(from_glibc, usable_sizes(sizes), sizes)
         # A pool's arena holds other blocks. It is left out, so it counts as a root and as kept.
         self._is_plain = np.append(starts[:-1] + sizes[:-1] <= starts[1:], True)[: len(starts)]
@@ -159,8 +176,11 @@ class Scanner:
         self._is_lower_bound = not from_glibc.all() or not self._glibc
         if not len(self._extents):
             return
+        done, total = 0, format_size(self._scanned_bytes)
         try:
             for pages, rows in memory.batches():
+                done += len(pages)
+                self._step = f"{100 * done // len(memory.pages)}% of {total}"
                 graph.add(*self._extents.pointers_in(pages, rows))
                 if hashed:
                     self._hashes.note(pages, rows)
@@ -168,7 +188,7 @@ class Scanner:
             raise ScanFailed("it holds over 300 million pointers") from None
         self._hashes.end_pass()
 
-        stale = list(dead)
+        self._step, stale = "following pointers", list(dead)
         if self._glibc:
             free = FreeChunks(memory, self._glibc, threads)
             stale += free.spans
@@ -191,7 +211,10 @@ class Scanner:
         suspects = self._extents.where(suspected)
         addresses, targets = self._below_stacks
         below = addresses[suspected[targets]], renumbered(suspected)[targets[suspected[targets]]]
-        confirmation = Confirmation(self._process, camera, suspects, graph, self._hashes, below)
+        self._step = f"making sure of {counted(len(suspects), 'block')} with no pointer"
+        confirmation = Confirmation(
+            self._process, camera, suspects, graph, self._hashes, below, self._checkpoint
+        )
         if not confirmation.run(threads):
             raise ScanFailed("its threads move pointers about too fast to be sure; try --pause")
         # A block that has been freed since was reachable, and so was all that it pointed to.
@@ -206,7 +229,9 @@ class Scanner:
     ) -> Reachability:
         held_by = np.full(len(self._is_plain), IN_REGISTER, np.uint64)
         indirect = np.zeros(len(self._is_plain), bool)
+        self._checkpoint()
         held_by[self._is_plain] = self._held_by
+        self._checkpoint()
         indirect[self._is_plain] = self._graph.indirectly_lost(self._held_by == 0)
         names = RootNames(loaded_objects(self._process), self._mappings, threads)
         seconds = time.monotonic() - self._started

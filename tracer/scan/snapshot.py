@@ -1,18 +1,22 @@
 """A consistent copy of some pages and of the registers, in a pause of under 10 ms."""
 
+import contextlib
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from tracer.kernel.tracing import Kernel
-from tracer.scan.threads import ThreadRoots, ThreadWatch, stopped_thread
-from tracer.target.memory import BATCH_PAGES, PAGE_WORDS, CopiedMemory, LiveMemory, Words
-from tracer.target.pause import Pause, TooSlow, paused
+from tracer.scan.threads import ThreadRoots, ThreadWatch
+from tracer.supervisor.client import Supervisor
+from tracer.supervisor.session import TooSlow
+from tracer.target.memory import BATCH_PAGES, PAGE_WORDS, CopiedMemory, LiveMemory
+from tracer.target.pages import Words
 from tracer.target.process import Process, Stat
 
-# What is left of 10 ms is for one more batch of pages, and for letting the threads go.
-_PAUSE_SECONDS = 0.006
+# What is left of 10 ms is for letting the threads go.
+_PAUSE_SECONDS = 0.007
 MAX_PAGES = 4096
 _ATTEMPTS = 10
 _MAX_STOPPED_THREADS = 64
@@ -27,8 +31,9 @@ class Snapshot:
 class Camera:
     """It stops only the threads that have been seen to run. The others must sleep through it."""
 
-    def __init__(self, kernel: Kernel, process: Process) -> None:
+    def __init__(self, kernel: Kernel, supervisor: Supervisor, process: Process) -> None:
         self._kernel = kernel
+        self._supervisor = supervisor
         self._process = process
         self._active: set[int] = set()
         self.longest_pause = 0.0
@@ -39,21 +44,22 @@ class Camera:
         rows = np.full((MAX_PAGES, PAGE_WORDS), 0, np.uint64)
         for _ in range(_ATTEMPTS):
             watch = ThreadWatch(self._kernel, self._process)
-            faults, pages = self._faults(), choose_pages()
+            faults, started, pages = self._faults(), time.thread_time(), choose_pages()
+            is_slow = time.thread_time() - started > _PAUSE_SECONDS
             self._active = watch.stoppable(self._active | watch.running)
             if len(pages) > MAX_PAGES or len(self._active) > _MAX_STOPPED_THREADS:
                 return None
             memory = LiveMemory(self._process, pages)
-            pause = Pause(_PAUSE_SECONDS if self._active else float("inf"))
+            pause = self._supervisor.paused(self._process, self._active, _PAUSE_SECONDS)
             try:
-                with paused(self._active, pause):
+                with pause if self._active else contextlib.nullcontext() as hold:
                     if self._faults() != faults:
+                        if is_slow:
+                            return None
                         pages = choose_pages()
                     if len(pages) > MAX_PAGES:
                         return None
-                    stopped = [stopped_thread(tracee) for tracee in pause.threads]
                     for at in range(0, len(pages), BATCH_PAGES):
-                        pause.check()
                         batch = pages[at : at + BATCH_PAGES]
                         memory.read_into(batch, rows[at : at + len(batch)])
             except (TooSlow, ProcessLookupError):
@@ -61,11 +67,11 @@ class Camera:
             except PermissionError:
                 return None
             finally:
-                self.longest_pause = max(self.longest_pause, pause.seconds if self._active else 0)
+                if self._active:
+                    self.longest_pause = max(self.longest_pause, self._supervisor.pause_seconds)
             if not (woken := watch.have_run() - self._active):
-                return Snapshot(
-                    CopiedMemory(pages, rows[: len(pages)]), watch.with_stopped(stopped)
-                )
+                threads = watch.with_stopped(hold.threads if hold else ())
+                return Snapshot(CopiedMemory(pages, rows[: len(pages)]), threads)
             self._active |= woken
         return None
 

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracer.kernel.tracing import Kernel
-from tracer.target.memory import Words
+from tracer.supervisor.blocking_calls import is_mid_transfer
+from tracer.supervisor.thread import HeldThread
+from tracer.target.pages import Words
 from tracer.target.process import Process, read_status
-from tracer.target.ptrace import Tracee
-from tracer.target.threads import must_not_be_stopped
 from tracer.target.x86_64 import LIVE_IN_SYSTEM_CALL, REGISTERS, Registers
 
 _NO_SYSTEM_CALL = 2**63
@@ -36,11 +36,8 @@ class ThreadRoots:
         )
 
 
-def stopped_thread(tracee: Tracee) -> ThreadRoots:
-    """Compilers move pointers through vector registers, but keep none there across a call."""
-    registers = tracee.registers()
-    in_call = registers.orig_rax < _NO_SYSTEM_CALL
-    return ThreadRoots.of(tracee.tid, registers, b"" if in_call else tracee.vector_registers())
+def stopped_thread(thread: HeldThread) -> ThreadRoots:
+    return ThreadRoots.of(thread.tid, thread.registers, thread.vectors)
 
 
 class ThreadWatch:
@@ -65,11 +62,11 @@ class ThreadWatch:
         }
 
     def stoppable(self, tids: Iterable[int]) -> set[int]:
-        """Without those that a stop would have to wait for, or would cut short."""
+        """Without those that a stop would have to wait for, or would wake in mid-transfer."""
         return {
             tid
             for tid in self.roots.keys() & tids
-            if tid in self.running or not (tid in self._in_disk_sleep or must_not_be_stopped(tid))
+            if tid in self.running or not (tid in self._in_disk_sleep or is_mid_transfer(tid))
         }
 
     def have_run(self) -> set[int]:
@@ -79,8 +76,8 @@ class ThreadWatch:
         changed = (tid for tid in tids if not now.get(tid) or now[tid] != self._before.get(tid))
         return self.running.union(changed)
 
-    def with_stopped(self, stopped: Iterable[ThreadRoots]) -> list[ThreadRoots]:
-        return list((self.roots | {each.tid: each for each in stopped}).values())
+    def with_stopped(self, stopped: Iterable[HeldThread]) -> list[ThreadRoots]:
+        return list((self.roots | {each.tid: stopped_thread(each) for each in stopped}).values())
 
     def _switches(self) -> dict[int, tuple[str, str] | None]:
         """How often each thread has left a CPU, or None if it is running."""

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tracer.capture.findings import Capture
 from tracer.capture.run import Run
+from tracer.session.progress import Progress
 from tracer.target.launch import Launch
 from tracer.target.process import Process
 
@@ -19,13 +20,15 @@ class Investigation(abc.ABC):
         self.has_news = False
         # Whether a process that starts later, under a name given with -n, is traced too.
         self.picks_up_restarts = False
+        self.progress = Progress()
 
     @abc.abstractmethod
     def add(self, process: Process) -> None:
         """Starts to trace a running process."""
 
     def add_launched(self, launch: Launch) -> None:
-        """Starts to trace a command that is held just after an exec."""
+        """Starts to trace a command that has yet to exec. It must not run before `start`."""
+        launch.execute_and_hold()
         self.add(launch.process)
 
     def is_descendant(self, process: Process) -> bool:
@@ -40,6 +43,14 @@ class Investigation(abc.ABC):
     def poll(self, elapsed: float) -> None:
         """Runs whenever there are events, and several times a second."""
 
+    def needs_attention(self) -> bool:
+        """Whether a target suffers while memtrace is suspended. It is asked in a fork."""
+        return False
+
+    def ending_of(self, process: Process) -> str | None:
+        """How a target has ended, if it has and the investigation saw that."""
+        return None
+
     def has_descendants(self) -> bool:
         """Whether there is still something to trace once the targets themselves have exited."""
         return False
@@ -51,6 +62,9 @@ class Investigation(abc.ABC):
     def news(self, run: Run) -> Capture:
         """The findings since the last call, to be printed at once."""
         raise NotImplementedError
+
+    def skip_news(self) -> None:  # noqa: B027
+        """Nobody reads the output now. News that would pile up is dropped, and counted."""
 
     @abc.abstractmethod
     def stop(self) -> None:

@@ -8,23 +8,20 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Protocol
 
 import tracer
 from tracer.capture.findings import Capture
 from tracer.capture.run import Host, Run
 from tracer.session.investigation import Investigation
+from tracer.session.progress import Display
+from tracer.session.suspension import suspend
 from tracer.session.targets import Targets
 from tracer.units import format_duration
 
 _TICK_SECONDS = 0.25
 _RESCAN_SECONDS = 1.0
 _NAMES_IN_ANNOUNCEMENT = 4
-
-
-class Display(Protocol):
-    def say(self, text: str) -> None: ...
-    def show_status(self, text: str) -> None: ...
+_ANNOUNCEMENT_SECONDS = 0.1
 
 
 @dataclass
@@ -41,7 +38,8 @@ class Trace:
         self._investigation = investigation
         self._targets = targets
         self._display = display
-        self._interrupted = False
+        self._progress = investigation.progress
+        self._progress.display = display
 
     def run(
         self, duration: float | None, periodic: list[Periodic], on_news: Callable[[Capture], None]
@@ -53,6 +51,7 @@ class Trace:
             self._started, self._clock = time.time(), time.monotonic()
             self._announce(subject, duration)
             if launch := self._targets.launch:
+                self._display.flush(_ANNOUNCEMENT_SECONDS)
                 launch.release()
             self._loop(signal_fd, duration or float("inf"), periodic)
             self._display.show_status("")
@@ -71,7 +70,11 @@ class Trace:
             running = targets.running()
             investigation.poll(self._elapsed())
             self._pass_on_news()
-            if self._interrupted or investigation.is_finished or self._elapsed() >= duration:
+            if (
+                self._progress.has_signal
+                or investigation.is_finished
+                or self._elapsed() >= duration
+            ):
                 return
             if not (running or awaits_names or investigation.has_descendants()):
                 return
@@ -100,17 +103,19 @@ class Trace:
         return time.monotonic() - self._clock
 
     def _pass_on_news(self) -> None:
-        if self._investigation.has_news:
+        if self._display.is_backed_up:
+            self._investigation.skip_news()
+        elif self._investigation.has_news:
             self._investigation.has_news = False
             self._on_news(self._investigation.news(self._run()))
 
     def _run(self) -> Run:
         host = Host(platform.node(), platform.release(), tracer.__version__)
-        processes, notes = self._targets.describe(), tuple(self._targets.notes)
+        processes, notes = self._targets.describe(self._investigation), tuple(self._targets.notes)
         return Run(self._started, self._elapsed(), host, processes, notes=notes)
 
     def _announce(self, subject: str, duration: float | None) -> None:
-        names = [str(process) for process in self._targets.describe()]
+        names = [str(process) for process in self._targets.describe(self._investigation)]
         if len(names) > _NAMES_IN_ANNOUNCEMENT:
             names = [f"{len(names)} processes"]
         whose = f" of {', '.join(names)}" if names else ""
@@ -122,13 +127,16 @@ class Trace:
         """Yields a descriptor that each signal makes readable."""
 
         def interrupt(number: int, _frame: object) -> None:
-            if number != signal.SIGCHLD:
-                self._interrupted = True
+            if number == signal.SIGTSTP:
+                suspend(self._investigation.needs_attention)
+            else:
+                self._progress.on_signal()
 
-        numbers = [signal.SIGINT, signal.SIGTERM, signal.SIGCHLD]
+        numbers = [signal.SIGINT, signal.SIGTERM]
         # nohup ignores SIGHUP, and means it.
-        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-            numbers.append(signal.SIGHUP)
+        numbers += (
+            n for n in (signal.SIGHUP, signal.SIGTSTP) if signal.getsignal(n) != signal.SIG_IGN
+        )
         read_end, write_end = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         signal.set_wakeup_fd(write_end, warn_on_full_buffer=False)
         # The handlers stay: sudo and timeout repeat a signal, and that must not cut the report.
@@ -138,5 +146,7 @@ class Trace:
             yield read_end
         finally:
             signal.set_wakeup_fd(-1)
+            if signal.SIGTSTP in numbers:
+                signal.signal(signal.SIGTSTP, signal.SIG_DFL)
             os.close(read_end)
             os.close(write_end)

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tracer.capture.run import ProcessInfo
-from tracer.capture.signals import signal_name
-from tracer.errors import MemtraceError
+from tracer.capture.signals import describe_ending
+from tracer.errors import MemtraceError, is_out_of_descriptors
 from tracer.session.investigation import Investigation
 from tracer.session.notes import Notes
 from tracer.target.launch import Launch
@@ -19,6 +19,8 @@ from tracer.target.selection import find_by_name, find_by_pid, require_by_name
 _WAIT_POLL_SECONDS = 0.05
 _YOUNG_SECONDS, _FULL_SCAN_SECONDS = 3, 10
 _MAX_EXITED = 1000
+_ENOUGH_DESCRIPTORS = 2**16
+_EXEC_SECONDS, _RETRY_SECONDS = 3, 0.002
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,8 @@ class Targets:
         """Finds the processes, and starts the command but holds it."""
         self.selection = selection
         self._say = say
-        # Each process, library and probe takes a descriptor. A launched command keeps the old
-        # limit.
-        limit = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (limit[1], limit[1]))
+        # A launched command keeps the old limit.
+        limit = _raise_descriptor_limit()
         self._by_pid = [find_by_pid(pid) for pid in selection.pids]
         self._by_name = [] if selection.wait else require_by_name(selection.names)
         self.launch: Launch | None = None
@@ -94,7 +94,9 @@ class Targets:
     def running(self) -> list[Process]:
         for descriptor, _ in self._exits.poll(0):
             self._exits.unregister(descriptor)
-            self._running = {each: None for each in self._running if each.exit_fd != descriptor}
+            (ended,) = (each for each in self._running if each.exit_fd == descriptor)
+            del self._running[ended]
+            ended.wait_status()
         return list(self._running)
 
     @property
@@ -102,9 +104,9 @@ class Targets:
         """Readable when a target has exited since the last call of `running`."""
         return self._exits.fileno()
 
-    def describe(self) -> tuple[ProcessInfo, ...]:
+    def describe(self, investigation: Investigation) -> tuple[ProcessInfo, ...]:
         return tuple(
-            replace(info, name=process.name, ending=self._ending(process))
+            replace(info, name=process.name, ending=_ending(investigation, process))
             for process, info in self._traced.items()
         )
 
@@ -139,21 +141,45 @@ class Targets:
         try:
             if self.launch and process is self.launch.process:
                 investigation.add_launched(self.launch)
+                executable = str(process.executable())
             else:
-                investigation.add(process)
+                _add_running(investigation, process)
         except (ProcessLookupError, FileNotFoundError):
+            ending = _ending(investigation, process) or "exited"
             raise MemtraceError(
-                f"{process} {self._ending(process) or 'exited'} before tracing could start.",
+                f"{process} {ending} before tracing could start.",
                 "To trace a short-lived program from its start, launch it with `-- COMMAND`.",
             ) from None
         self._traced[process] = ProcessInfo(process.pid, process.name, executable)
         self._running[process] = None
         self._exits.register(process.exit_fd, select.EPOLLIN)
 
-    def _ending(self, process: Process) -> str | None:
-        code = self.launch.exit_code if self.launch and process is self.launch.process else None
-        if code and code < 0:
-            return f"was killed by {signal_name(-code)}"
-        if code:
-            return f"exited with status {code}"
-        return "exited" if process.has_exited else None
+
+def _raise_descriptor_limit() -> tuple[int, int]:
+    """Each process, library and probe takes a descriptor. Returns the limit as it was."""
+    old = _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for limit in (hard, max(hard, _ENOUGH_DESCRIPTORS)):
+        with contextlib.suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (limit, limit))
+    return old
+
+
+def _add_running(investigation: Investigation, process: Process) -> None:
+    """Much of /proc cannot be read during an exec."""
+    deadline = time.monotonic() + _EXEC_SECONDS
+    while True:
+        try:
+            return investigation.add(process)
+        except OSError as error:
+            if process.wait_for_exit(_RETRY_SECONDS):
+                raise ProcessLookupError(process.pid) from None
+            is_lasting = isinstance(error, PermissionError) or is_out_of_descriptors(error)
+            if is_lasting or time.monotonic() > deadline:
+                raise
+
+
+def _ending(investigation: Investigation, process: Process) -> str | None:
+    if not process.has_exited:
+        return None
+    status = process.wait_status()
+    return investigation.ending_of(process) or describe_ending(status or 0)

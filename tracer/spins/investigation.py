@@ -8,8 +8,8 @@ from tracer.units import counted
 
 
 class SpinsInvestigation(Recording):
-    def __init__(self, *, announce: bool) -> None:
-        super().__init__(WATCH_FILES, follow=True)
+    def __init__(self, *, announce: bool, payloads: bool = False) -> None:
+        super().__init__(WATCH_FILES, follow=True, payloads=payloads)
         self._announce = announce
         self._detector = SpinDetector(self, self._on_spin)
         self._new: list[Spin] = []

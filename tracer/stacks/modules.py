@@ -16,6 +16,7 @@ from tracer.binary.elf import ElfFile, MalformedElf, open_regular
 from tracer.binary.symbolizer import Names
 from tracer.binary.unwind_table import load_table
 from tracer.capture.stacks import NOT_CODE
+from tracer.errors import unless_out_of_descriptors
 from tracer.kernel.tracing import Kernel
 from tracer.target.mappings import open_mapped_file, read_mappings
 from tracer.target.process import DELETED, Process
@@ -55,7 +56,7 @@ class Modules:
         found = []
         for mapping in read_mappings(process):
             if mapping.is_code_file:
-                with contextlib.suppress(OSError, ValueError):
+                with unless_out_of_descriptors(ValueError):
                     file = open_mapped_file(folder, mapping.start, mapping.end)
                     with os.fdopen(file, "rb", 0):
                         key = self._kernel.identify(file).key

@@ -5,7 +5,7 @@ import ctypes
 import time
 from collections import defaultdict
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tracer.abi import const, struct
 from tracer.calls.notation import body_text, call_text
@@ -15,6 +15,7 @@ from tracer.capture.calls import Call, CallsCapture, CallTotal, DoubleClose
 from tracer.capture.run import Run
 from tracer.target.process import Process
 from tracer.target.threads import current_wait
+from tracer.units import counted
 
 MAX_KEPT_CALLS = 1_000_000
 _MAX_WAITING = 1000
@@ -46,7 +47,7 @@ class CallsInvestigation(Recording):
         self._arrived: list[Occurrence] = []
         self._unprinted: list[Call] = []
         self._kept: list[Call] = []
-        self._not_kept = 0
+        self._not_kept = self._not_printed = 0
         self._waiting: list[Call] = []
 
     def start(self) -> str:
@@ -70,7 +71,20 @@ class CallsInvestigation(Recording):
         calls, self._unprinted = self._unprinted, []
         return CallsCapture(run, tuple(calls))
 
+    def skip_news(self) -> None:
+        if not self._options.keep_calls:
+            self.kernel.control.dropped_events += len(self._unprinted)
+        self._not_printed += len(self._unprinted)
+        self._unprinted, self.has_news = [], False
+
     def capture(self, run: Run) -> CallsCapture:
+        if self._not_printed:
+            calls = counted(self._not_printed, "call")
+            note = f"The output was not being read, so the stream lacks {calls}."
+            run = replace(run, notes=(*run.notes, note))
+        if children := self.kernel.control.untraced_children:
+            gap = f"{counted(children, 'child', 'children')} ran untraced (add -f)"
+            run = replace(run, gaps=(*run.gaps, gap))
         double_closes = self._double_closes()
         return CallsCapture(
             self.finished_run(run),

@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 import signal
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -17,7 +17,7 @@ _GRACE_SECONDS = 2
 
 
 class Launch:
-    """A command that starts out held, just after its exec."""
+    """A command that waits before its exec, until something is ready to hold it just after."""
 
     def __init__(self, command: Sequence[str], *, output_to_stderr: bool = False) -> None:
         go_read, go_write = os.pipe()
@@ -28,35 +28,39 @@ class Launch:
             _become(command, go_read, failure_write, output_to_stderr)
         os.close(go_read)
         os.close(failure_write)
-        with os.fdopen(go_write, "wb", 0) as go, os.fdopen(failure_read, "rb") as failure:
-            self.process = Process(pid)
-            self.tracee = _seize(pid)
-            go.write(b"!")
-            try:
-                while self.tracee.next_stop().event != Event.EXEC:
-                    self.tracee.resume()
-            except ProcessLookupError:
-                raise _not_started(command[0], int(failure.read() or errno.EINTR)) from None
-        self.process.name = self.process.read_name()
+        self._program, self._go, self._failure = command[0], go_write, failure_read
+        self.process = Process(pid)
+        self._tracee = Tracee(pid)
         self._is_held = True
 
-    @property
-    def exit_code(self) -> int | None:
-        """Negative for a signal."""
-        if self.tracee.exit_code is None and self.process.has_exited:
-            with contextlib.suppress(ProcessLookupError):
-                self.tracee.wait()
-        return self.tracee.exit_code
+    def execute(self, wait_for_exec: Callable[[], None]) -> None:
+        """For a caller that has seized it. The wait raises ProcessLookupError if it ends first."""
+        with os.fdopen(self._go, "wb", 0) as go, os.fdopen(self._failure, "rb") as failure:
+            go.write(b"!")
+            try:
+                wait_for_exec()
+            except ProcessLookupError:
+                raise _not_started(self._program, int(failure.read() or errno.EINTR)) from None
+        self.process.name = self.process.read_name()
 
-    def hand_over(self) -> Tracee:
-        """For a caller that lets it run, and stays attached."""
-        self._is_held = False
-        return self.tracee
+    def execute_and_hold(self) -> None:
+        """It stays held until `release`."""
+
+        def wait_for_exec() -> None:
+            while self._tracee.next_stop().event != Event.EXEC:
+                self._tracee.resume()
+
+        try:
+            self._tracee = Tracee.seize(self.process.pid, Event.EXEC.option | KILL_IF_TRACER_DIES)
+        except PermissionError:
+            raise no_ptrace() from None
+        self.execute(wait_for_exec)
 
     def release(self) -> None:
-        if self._is_held:
+        self._is_held = False
+        if self._tracee.stop:
             with contextlib.suppress(ProcessLookupError):
-                self.hand_over().detach()
+                self._tracee.detach()
 
     def finish(self) -> bool:
         """Asks the command and its descendants to end. Returns whether the command is gone."""
@@ -69,18 +73,17 @@ class Launch:
                 pidfd_send_signal(
                     process.exit_fd, signal.SIGKILL if self._is_held else signal.SIGTERM
                 )
-        self.process.wait_for_exit(_GRACE_SECONDS)
-        return self.exit_code is not None or self.process.has_exited
+        if has_exited := self.process.wait_for_exit(_GRACE_SECONDS):
+            with contextlib.suppress(ChildProcessError):
+                os.waitpid(self.process.pid, 0)
+        return has_exited
 
 
-def _seize(pid: int) -> Tracee:
-    try:
-        return Tracee.seize(pid, Event.EXEC.option | KILL_IF_TRACER_DIES)
-    except PermissionError:
-        raise MemtraceError(
-            "memtrace may not use ptrace, which it needs to hold a command at its start.",
-            "Start the command yourself, and trace it with -p PID.",
-        ) from None
+def no_ptrace() -> MemtraceError:
+    return MemtraceError(
+        "memtrace may not use ptrace, which it needs to hold a command at its start.",
+        "Start the command yourself, and trace it with -p PID.",
+    )
 
 
 def _become(command: Sequence[str], go: int, failure: int, output_to_stderr: bool) -> NoReturn:

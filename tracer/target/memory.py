@@ -1,9 +1,7 @@
 """Reading the pages that a process has touched, without touching any other."""
 
 import bisect
-import contextlib
 import ctypes
-import mmap
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -13,61 +11,22 @@ from numpy.typing import NDArray
 
 from tracer.libc import system_call
 from tracer.target.call_numbers import SYSTEM_CALLS
-from tracer.target.mappings import Mapping
+from tracer.target.pages import PAGE, Checkpoint, Words, no_checkpoint
 from tracer.target.process import Process
 
-PAGE = mmap.PAGESIZE
 PAGE_WORDS = PAGE // 8
 # At most IOV_MAX, and small enough to stay in the processor's cache.
 BATCH_PAGES = 256
 
-Words = NDArray[np.uint64]
 Span = tuple[int, int]
-
-_PRESENT_OR_SWAPPED, _FILE_OR_SHARED = np.uint64(3 << 62), np.uint64(1 << 61)
-_PAGEMAP_BATCH = 2**16
-_LARGEST_RESERVATION = 2**30
-_SHARED_MEMORY = ("/dev/zero", "/dev/shm/")
-
-
-def touched_pages(process: Process, mappings: Sequence[Mapping]) -> Words:
-    """The address of each page that may hold what the process has written, in order."""
-    found = [np.zeros(0, np.uint64)]
-    with open_pagemap(process) as pagemap:
-        for mapping in filter(_may_hold_data, mappings):
-            found += pages_in_use(pagemap, mapping.start, mapping.end, own=mapping.is_private)
-    return np.concatenate(found)
-
-
-@contextlib.contextmanager
-def open_pagemap(process: Process) -> Iterator[int]:
-    with (process.live_folder() / "pagemap").open("rb", buffering=0) as pagemap:
-        yield pagemap.fileno()
-
-
-def pages_in_use(pagemap: int, start: int, end: int, *, own: bool = False) -> Iterator[Words]:
-    """Those in memory or in swap. With `own`, not those that are still a file's."""
-    for first in range(start // PAGE, end // PAGE, _PAGEMAP_BATCH):
-        count = min(_PAGEMAP_BATCH, end // PAGE - first)
-        entries = np.frombuffer(os.pread(pagemap, count * 8, first * 8), np.uint64)
-        used = entries & _PRESENT_OR_SWAPPED != 0
-        if own:
-            used &= entries & _FILE_OR_SHARED == 0
-        yield (np.flatnonzero(used) + first).astype(np.uint64) * np.uint64(PAGE)
-
-
-def _may_hold_data(mapping: Mapping) -> bool:
-    is_device = mapping.path.startswith("/dev/") and not mapping.path.startswith(_SHARED_MEMORY)
-    if is_device or mapping.is_code_file or mapping.path.startswith(("[v", "[uprobes")):
-        return False
-    if mapping.permissions.startswith("---"):
-        return not mapping.inode and mapping.size <= _LARGEST_RESERVATION
-    return mapping.is_private or "w" in mapping.permissions
 
 
 class LiveMemory:
-    def __init__(self, process: Process, pages: Words) -> None:
+    def __init__(
+        self, process: Process, pages: Words, checkpoint: Checkpoint = no_checkpoint
+    ) -> None:
         self.pages = pages
+        self._checkpoint = checkpoint
         self._process, self._tid = process, process.live_thread()
         self._file = Path(f"/proc/{self._tid}/mem").open("rb", buffering=0)  # noqa: SIM115
 
@@ -79,12 +38,13 @@ class LiveMemory:
         """Some pages' addresses, and their words, one row a page. The rows are reused."""
         buffer = np.empty((BATCH_PAGES, PAGE_WORDS), np.uint64)
         for at in range(0, len(self.pages), BATCH_PAGES):
+            self._checkpoint()
             pages = self.pages[at : at + BATCH_PAGES]
             self.read_into(pages, buffer[: len(pages)])
             yield pages, buffer[: len(pages)]
 
     def among(self, pages: Words) -> "LiveMemory":
-        return LiveMemory(self._process, pages)
+        return LiveMemory(self._process, pages, self._checkpoint)
 
     def read_into(self, pages: Words, rows: Words) -> None:
         """A page that is no longer mapped reads as zeros."""
@@ -108,6 +68,7 @@ class LiveMemory:
 
     def read(self, address: int, size: int) -> bytes:
         """Fewer bytes, or none, where nothing is mapped."""
+        self._checkpoint()
         try:
             return os.pread(self._file.fileno(), size, address)
         except (OSError, OverflowError):

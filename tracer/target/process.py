@@ -1,6 +1,7 @@
 """A live process, as /proc shows it."""
 
 import contextlib
+import fcntl
 import os
 import re
 import select
@@ -14,6 +15,7 @@ from tracer.libc import pidfd_open
 
 _PF_FORKNOEXEC = 0x00000040
 _PF_KTHREAD = 0x00200000
+_PIDFD_GET_INFO, _PIDFD_INFO_EXIT, _EXIT_INFO = 0xC040FF0B, 8, struct.Struct("Q52xi")
 DELETED = " (deleted)"
 
 
@@ -50,6 +52,8 @@ class Stat:
     start_time: float
     # Where the stack pointer was at exec.
     stack_start: int
+    # Of a zombie.
+    wait_status: int
 
     @classmethod
     def read(cls, folder: Path) -> "Stat":
@@ -65,6 +69,7 @@ class Stat:
             threads=int(fields[17]),
             start_time=int(fields[19]) / ticks,
             stack_start=int(fields[25]),
+            wait_status=int(fields[49]),
         )
 
     @property
@@ -119,6 +124,7 @@ class Process:
         self.folder = Path(f"/proc/{pid}")
         # Readable once the process has ended, and never confused by a reused pid.
         self.exit_fd = pidfd_open(pid)
+        self._wait_status: int | None = None
         self.name = self.read_name()
         self.start_time = Stat.read(self.folder).start_time
 
@@ -130,6 +136,10 @@ class Process:
             os.close(self.exit_fd)
 
     @property
+    def age(self) -> float:
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - self.start_time
+
+    @property
     def has_exited(self) -> bool:
         return self.wait_for_exit(0)
 
@@ -137,6 +147,23 @@ class Process:
         poller = select.poll()
         poller.register(self.exit_fd, select.POLLIN)
         return bool(poller.poll(seconds * 1000))
+
+    def wait_status(self) -> int | None:
+        """How it ended, if the kernel tells in time: of a zombie, or from Linux 6.15 of any."""
+        if self._wait_status is None:
+            self._wait_status = self._read_wait_status()
+        return self._wait_status
+
+    def _read_wait_status(self) -> int | None:
+        with contextlib.suppress(OSError):
+            stat = Stat.read(self.folder)
+            if stat.is_dead and stat.start_time == self.start_time and self.has_exited:
+                return stat.wait_status
+        with contextlib.suppress(OSError):
+            info = fcntl.ioctl(self.exit_fd, _PIDFD_GET_INFO, _EXIT_INFO.pack(_PIDFD_INFO_EXIT, 0))
+            given, status = _EXIT_INFO.unpack(info)
+            return int(status) if given & _PIDFD_INFO_EXIT else None
+        return None
 
     def read_name(self) -> str:
         """The kernel's name for it, made whole again if that was cut from the executable's."""
@@ -149,6 +176,13 @@ class Process:
 
     def threads(self) -> list[int]:
         return sorted(int(entry.name) for entry in os.scandir(self.folder / "task"))
+
+    def children(self) -> list[int]:
+        found: list[int] = []
+        for tid in self.threads():
+            with contextlib.suppress(OSError):
+                found += map(int, read_text(self.folder / f"task/{tid}/children").split())
+        return found
 
     def live_threads(self) -> list[int]:
         """Without those that have exited, as a main thread can while the others go on."""
@@ -191,10 +225,6 @@ class Process:
 
     def read_word(self, address: int) -> int:
         return int.from_bytes(self.read(address, 8), "little")
-
-    def write(self, address: int, data: bytes) -> None:
-        with (self.live_folder() / "mem").open("r+b", buffering=0) as memory:
-            os.pwrite(memory.fileno(), data, address)
 
 
 def any_thread_has(process: Process, key: str) -> bool:

@@ -1,5 +1,6 @@
 """Holding a thread with ptrace. If memtrace dies, the kernel lets the thread go on unharmed."""
 
+import contextlib
 import ctypes
 import enum
 import errno
@@ -86,8 +87,6 @@ class Tracee:
         self.tid = tid
         # Where it is held, if it is.
         self.stop: Stop | None = None
-        # Negative for a signal.
-        self.exit_code: int | None = None
 
     @classmethod
     def seize(cls, tid: int, options: int = 0) -> "Tracee":
@@ -102,13 +101,17 @@ class Tracee:
     def set_options(self, options: int) -> None:
         self.request(Request.SETOPTIONS, options | _MARK_SYSTEM_CALLS)
 
+    def interrupt(self) -> None:
+        """Has it stop soon, or again at once if it is stopped now."""
+        self.request(Request.INTERRUPT)
+
     def wait(self, *, block: bool = True) -> Stop | None:
         try:
             news = _peek(os.P_PID, self.tid, 0 if block else os.WNOHANG)
         except ChildProcessError:
             raise ProcessLookupError(self.tid) from None
         if news and news.si_code != os.CLD_TRAPPED:
-            self.exit_code = os.waitstatus_to_exitcode(os.waitpid(self.tid, _ALL_CHILDREN)[1])
+            os.waitpid(self.tid, _ALL_CHILDREN)
             raise ProcessLookupError(self.tid)
         if news:
             self.stop = Stop(Event(news.si_status >> 8), news.si_status & 0xFF)
@@ -130,13 +133,15 @@ class Tracee:
         assert stop
         self.request(Request.DETACH, stop.pending_signal)
 
-    def newborn(self) -> int | None:
-        """The thread or process that it has just started, and that the kernel has seized too."""
-        if not self.stop or self.stop.event not in (Event.FORK, Event.VFORK, Event.CLONE):
-            return None
-        tid = ctypes.c_uint64()
-        self.request(Request.GETEVENTMSG, ctypes.addressof(tid))
-        return tid.value
+    def collect(self) -> None:
+        """Keeps `next_with_news` from naming this stop again. It must have no signal pending."""
+        with contextlib.suppress(ChildProcessError):
+            os.waitid(os.P_PID, self.tid, os.WSTOPPED | os.WNOHANG | _ALL_CHILDREN)
+
+    def event_message(self) -> int:
+        message = ctypes.c_uint64()
+        self.request(Request.GETEVENTMSG, ctypes.addressof(message))
+        return message.value
 
     def registers(self) -> Registers:
         registers = Registers()

@@ -1,16 +1,10 @@
 """What one thread is doing, as /proc shows it."""
 
-import contextlib
-import socket
 from dataclasses import dataclass
 from pathlib import Path
 
 from tracer.target.call_numbers import CALL_NAMES
 from tracer.target.process import Process, Stat, read_status, read_text
-
-_SENDS = {"write", "writev", "sendto", "sendmsg", "sendmmsg", "sendfile", "splice", "vmsplice"}
-# Which argument has the flags.
-_RECEIVES = {"recvfrom": 3, "recvmsg": 2}
 
 
 @dataclass(frozen=True)
@@ -37,15 +31,6 @@ def current_wait(tid: int) -> Wait | None:
     if len(words) < 6:
         return None
     return Wait(int(number), tuple(int(word, 16) for word in words[:6]))
-
-
-def must_not_be_stopped(tid: int) -> bool:
-    """Whether it sleeps in a call that a stop would end with only a part of its data moved."""
-    with contextlib.suppress(OSError):
-        if (wait := current_wait(tid)) and Stat.read(Path(f"/proc/{tid}/task/{tid}")).state == "S":
-            flags = wait.arguments[_RECEIVES[wait.name]] if wait.name in _RECEIVES else 0
-            return wait.name in _SENDS or bool(flags & socket.MSG_WAITALL)
-    return False
 
 
 def activity(process: Process, tid: int) -> Activity:

@@ -18,6 +18,13 @@ class Registers(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_uint64) for name in REGISTERS)
 
 
+# Where a system call takes its arguments, and the length of its instruction.
+CALL_ARGUMENTS = ("rdi", "rsi", "rdx", "r10", "r8", "r9")
+SYSCALL_BYTES = 2
+# In place of the call's number, while a thread is in the kernel for another reason.
+NO_CALL = 2**64 - 1
+
+
 def register_offset(name: str) -> int:
     """Where BPF finds this register in a struct pt_regs."""
     return 8 * REGISTERS.index(name)
@@ -28,17 +35,4 @@ RED_ZONE = 128
 # In a ucontext_t: how many words lie between the saved stack pointer and `fpregs`.
 FLOATING_POINT_AFTER_SP = 8
 # What a caller expects to survive a system call: its own registers, and the arguments.
-LIVE_IN_SYSTEM_CALL = (
-    "rbx",
-    "rbp",
-    "r12",
-    "r13",
-    "r14",
-    "r15",
-    "rdi",
-    "rsi",
-    "rdx",
-    "r10",
-    "r8",
-    "r9",
-)
+LIVE_IN_SYSTEM_CALL = ("rbx", "rbp", "r12", "r13", "r14", "r15", *CALL_ARGUMENTS)

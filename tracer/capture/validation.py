@@ -1,0 +1,58 @@
+"""What a report takes for granted of a capture, beyond the type of each value."""
+
+from collections.abc import Iterator
+
+from tracer.capture.calls import CallsCapture
+from tracer.capture.children import (
+    SIGTERM_FATES,
+    SPIN_KINDS,
+    Fault,
+    ForksCapture,
+    Spin,
+    SpinsCapture,
+)
+from tracer.capture.codec import Malformed
+from tracer.capture.findings import Capture
+from tracer.capture.heap import HeapCapture
+from tracer.capture.rss import RssCapture
+
+# In seconds: a trace starts and ends before the year 9000.
+_LATEST = 2 * 10**11
+
+
+def validate(capture: Capture) -> None:
+    for is_true, problem in _rules(capture):
+        if not is_true:
+            raise Malformed(problem)
+
+
+def _rules(capture: Capture) -> Iterator[tuple[object, str]]:
+    run = capture.run
+    yield 0 <= run.started <= _LATEST and 0 <= run.duration <= _LATEST, "its time is out of range"
+    if isinstance(capture, HeapCapture | RssCapture):
+        amounts = (min(h.bytes, h.count, h.weight, h.lost_bytes or 0) for h in capture.holders)
+        yield min(amounts, default=0) >= 0, "a stack holds less than nothing"
+    if isinstance(capture, RssCapture):
+        for each in capture.footprints:
+            yield 0 < len(each.times) == len(each.rss), "a series of sizes is incomplete"
+    if isinstance(capture, CallsCapture):
+        yield all(0 <= c.time <= _LATEST for c in capture.calls), "a call's time is out of range"
+        yield all(c.descriptors for c in capture.double_closes), "a close has no descriptor"
+    if isinstance(capture, ForksCapture):
+        for crash in capture.crashes:
+            yield crash.pids and crash.roots and crash.count > 0, "a crash struck nobody"
+            yield _fault_rule(crash.fault)
+    if isinstance(capture, ForksCapture | SpinsCapture):
+        for spin in capture.spins:
+            yield from _spin_rules(spin)
+
+
+def _spin_rules(spin: Spin) -> Iterator[tuple[object, str]]:
+    yield spin.kind in SPIN_KINDS, "a spin is of no known kind"
+    yield spin.sigterm in SIGTERM_FATES, "SIGTERM meets no known fate"
+    yield spin.kind != "fault" or spin.fault, "a fault loop has no fault"
+    yield _fault_rule(spin.fault)
+
+
+def _fault_rule(fault: Fault | None) -> tuple[object, str]:
+    return not fault or not fault.access or fault.address is not None, "a fault has no address"

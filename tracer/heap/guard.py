@@ -1,0 +1,89 @@
+"""Takes the probes off a process that they slow too much, whatever else memtrace is busy with."""
+
+import math
+import os
+import threading
+import time
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from tracer.heap.attachment import Attachment
+from tracer.heap.overhead import OverheadGuard, Spent, cost_seconds
+from tracer.heap.tables import NO_USAGE, HeapTables, Usage
+from tracer.kernel.calibration import TrapCosts
+from tracer.target.process import Process
+
+_TICK_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Overload:
+    process: Process
+    share: float
+    allocations_per_second: float
+
+
+class CostGuard:
+    """An attached process and the children that are followed from it are judged together."""
+
+    def __init__(self, tables: HeapTables, attachment: Attachment, limit: float) -> None:
+        self._tables = tables
+        self._attachment = attachment
+        self._limit = limit
+        self._guards: dict[Process, OverheadGuard] = defaultdict(lambda: OverheadGuard(limit))
+        self._spent: dict[Process, Spent] = defaultdict(Spent)
+        self._held: dict[Process, float] = defaultdict(float)
+        self._usage: dict[int, Usage] = {}
+        self._time = time.monotonic()
+        self._traps = TrapCosts(0, 0)
+        self._closing = threading.Event()
+        self._thread = threading.Thread(target=self._watch, daemon=True)
+        self.overloads: list[Overload] = []
+        # Readable once there is an overload.
+        self.ready_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
+
+    def start(self, traps: TrapCosts) -> None:
+        self._traps = traps
+        if self._limit < math.inf:
+            self._thread.start()
+
+    def close(self) -> None:
+        self._closing.set()
+        if self._thread.is_alive():
+            self._thread.join()
+        os.close(self.ready_fd)
+
+    def charge(self, target: Process, held_seconds: float) -> None:
+        self._held[target] += held_seconds
+
+    def measure(self) -> list[Overload]:
+        """Returns the families that are over the limit now."""
+        usage, now = self._tables.usage(), time.monotonic()
+        families: dict[Process, Usage] = defaultdict(NO_USAGE.copy)
+        for heap in list(self._attachment.heaps.values()):
+            if heap.attached_root and not heap.is_cut_off:
+                totals, before = families[heap.attached_root], self._usage.get(heap.image, NO_USAGE)
+                for name, value in usage.get(heap.image, before).items():
+                    is_mean = name in ("timed_walks", "walk_ns")
+                    totals[name] += value if is_mean else max(0, value - before[name])
+        found = []
+        for root, used in families.items():
+            spent = self._spent[root]
+            spent = self._spent[root] = replace(
+                spent,
+                cost=spent.cost + cost_seconds(used, self._traps),
+                running=spent.running + used["running_ns"] / 1e9,
+                waiting=spent.waiting + used["waiting_ns"] / 1e9,
+                held=self._held[root],
+            )
+            if share := self._guards[root].share_if_tripped(now, spent):
+                found.append(Overload(root, share, used["allocations"] / (now - self._time)))
+        self._usage, self._time = usage, now
+        return found
+
+    def _watch(self) -> None:
+        while not self._closing.wait(_TICK_SECONDS):
+            for overload in self.measure():
+                self.overloads.append(overload)
+                self._attachment.cut_off(overload.process)
+                os.eventfd_write(self.ready_fd, 1)

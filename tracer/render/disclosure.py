@@ -1,0 +1,36 @@
+"""What a capture gives away beyond its text report, so that its owner knows before sharing it."""
+
+import re
+from collections.abc import Iterator
+
+from tracer.capture.children import ForksCapture
+from tracer.capture.findings import Capture
+from tracer.capture.rss import RssCapture
+from tracer.render.text import facts, printable
+
+# In a call: a string, or what a descriptor refers to.
+_TEXT = re.compile(r'"((?:[^"\\]|\\.)*)"|\d<(.*?[^-])>')
+
+
+def disclosure(capture: Capture, report: str) -> list[str]:
+    if not capture.run.host.name:
+        return []
+    shown = set(re.findall(r"[^\s\"<>,]+", report))
+    hidden = [
+        name
+        for name in dict.fromkeys(_names(capture))
+        if not set(re.findall(r"[^\s\"<>,]+", printable(name))) <= shown
+    ]
+    names = "".join(f", {name}" for name in hidden)
+    return facts([("Also saved", f"the host's name {capture.run.host.name}{names}")])
+
+
+def _names(capture: Capture) -> Iterator[str]:
+    yield from filter(None, (each.executable for each in capture.run.processes))
+    if isinstance(capture, RssCapture):
+        parts = (part for each in capture.footprints for part in each.mappings)
+        yield from (part.name for part in parts if part.name.startswith("/"))
+    if isinstance(capture, ForksCapture):
+        for crash in capture.crashes:
+            yield from crash.connections
+            yield from ("".join(each) for call in crash.calls for each in _TEXT.findall(call))

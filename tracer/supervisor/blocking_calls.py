@@ -1,0 +1,170 @@
+"""The system calls that a stop ends early, and what each of them has left to do.
+
+The kernel restarts most calls after a stop. Those that signal(7) lists fail with EINTR, or return
+when they have moved only a part of their data, although no handler has run.
+"""
+
+import contextlib
+import errno
+import os
+import re
+import socket
+import stat
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+
+from tracer.target.process import Stat, read_status, read_text
+from tracer.target.threads import current_wait
+
+_EMPTY_AT_TIME_OUT = ("epoll_wait", "epoll_pwait", "epoll_pwait2", "io_getevents", "io_pgetevents")
+_READS = ("read", "readv", "preadv2")
+_WRITES = ("write", "writev", "pwritev2")
+# Which argument has the flags.
+_SOCKET_CALLS = {
+    "sendto": 3,
+    "sendmsg": 2,
+    "sendmmsg": 3,
+    "recvfrom": 3,
+    "recvmsg": 2,
+    "recvmmsg": 3,
+}
+_STREAM_PROTOCOLS = (b"TCP", b"MPTCP", b"UNIX-STREAM")
+# /dev/zero and /dev/urandom give all that is asked for.
+_MEMORY_DEVICES = 1
+_MSG_WAITFORONE, _IORING_ENTER_GETEVENTS, _RWF_NOWAIT = 0x10000, 1, 8
+_MMSGHDR_BYTES, _IO_EVENT_BYTES, _IOV_MAX = 64, 32, 1024
+_MAX_TRANSFER_BYTES = 0x7FFFF000
+
+
+@dataclass(frozen=True)
+class Call:
+    tid: int
+    name: str
+    arguments: tuple[int, ...]
+
+    def with_arguments(self, name: str, *first: int) -> "Call":
+        rest = self.arguments[len(first) :] if name == self.name else (0,) * (6 - len(first))
+        return Call(self.tid, name, (*first, *rest))
+
+    def read(self, address: int, layout: str) -> tuple[int, ...]:
+        with Path(f"/proc/{self.tid}/mem").open("rb", buffering=0) as memory:
+            size = struct.calcsize(layout)
+            content = os.pread(memory.fileno(), size, address % 2**63)
+        return struct.unpack(layout, content.ljust(size, b"\0"))
+
+    @property
+    def file(self) -> Path:
+        return Path(f"/proc/{self.tid}/fd/{self.arguments[0] % 2**32}")
+
+    @property
+    def is_on_socket(self) -> bool:
+        return str(self.file.readlink()).startswith("socket:")
+
+    @property
+    def is_on_stream(self) -> bool:
+        return os.getxattr(self.file, "system.sockprotoname").startswith(_STREAM_PROTOCOLS)
+
+    @property
+    def may_block(self) -> bool:
+        info = read_text(self.file.parents[1] / "fdinfo" / self.file.name)
+        return not int(re.findall(r"flags:\s*(\d+)", info)[0], 8) & os.O_NONBLOCK
+
+
+def is_mid_transfer(tid: int) -> bool:
+    """Whether it sleeps with a part of its data moved, perhaps. It is best left asleep then."""
+    with contextlib.suppress(OSError):
+        wait = current_wait(tid)
+        if wait and Stat.read(Path(f"/proc/{tid}/task/{tid}")).state == "S":
+            return wait.name in ("splice", "vmsplice") or (
+                wait.name != "io_uring_enter"
+                and remainder(Call(tid, wait.name, wait.arguments), 1) is not None
+            )
+    return False
+
+
+def result_at_time_out(call: Call) -> int | None:
+    """None for a call whose time-out needs no care, or is not known."""
+    if call.name in _EMPTY_AT_TIME_OUT:
+        return 0
+    if call.name == "io_uring_enter":
+        return -errno.ETIME
+    if call.name == "connect":
+        is_local = call.read(call.arguments[1], "H") == (socket.AF_UNIX,)
+        return -errno.EAGAIN if is_local else -errno.EINPROGRESS
+    if call.name in ("rt_sigtimedwait", "semtimedop", "splice"):
+        return -errno.EAGAIN
+    if call.name not in (*_READS, *_WRITES, *_SOCKET_CALLS, "accept", "accept4", "sendfile"):
+        return None
+    if call.is_on_socket:
+        return -errno.EAGAIN
+    # A terminal with VTIME gives no bytes.
+    is_terminal = str(call.file.readlink()).startswith(("/dev/tty", "/dev/pts/"))
+    return 0 if is_terminal and call.name in _READS else None
+
+
+def remainder(call: Call, done: int) -> Call | None:
+    """The next call to make, for one that returned `done`. None if it may well have ended so."""
+    name, (first, second, third, fourth, fifth, sixth) = call.name, call.arguments
+    if name == "getrandom":
+        return _next_piece(call, name, [(first, second)], done)
+    if name in ("io_getevents", "io_pgetevents") and done < second:
+        events = fourth + done * _IO_EVENT_BYTES
+        return call.with_arguments(name, first, second - done, third - done, events)
+    if name == "io_uring_enter" and done == second % 2**32 and fourth & _IORING_ENTER_GETEVENTS:
+        return call.with_arguments(name, first, 0) if third % 2**32 else None
+    if name in _SOCKET_CALLS:
+        return _socket_remainder(call, done)
+    if name == "sendfile" and done < min(fourth, _MAX_TRANSFER_BYTES):
+        is_whole = call.may_block and not stat.S_ISFIFO(call.file.stat().st_mode)
+        return call.with_arguments(name, first, second, third, fourth - done) if is_whole else None
+    if name == "copy_file_range" and done < min(fifth, _MAX_TRANSFER_BYTES):
+        return call.with_arguments(name, first, second, third, fourth, fifth - done)
+    if name in _WRITES and not (name == "pwritev2" and sixth & _RWF_NOWAIT):
+        buffers = [(second, third)] if name == "write" else _vector(call, second, third)
+        rest = _next_piece(call, "write", buffers, done)
+        # No signal but a fatal one ends a write to a file.
+        return rest if rest and call.may_block and not call.file.is_file() else None
+    if name == "read" and done < third and (status := call.file.stat()):
+        is_endless = stat.S_ISCHR(status.st_mode) and os.major(status.st_rdev) == _MEMORY_DEVICES
+        if is_endless and call.file.readlink().name in ("zero", "random", "urandom"):
+            return _next_piece(call, name, [(second, third)], done)
+    return None
+
+
+def _socket_remainder(call: Call, done: int) -> Call | None:
+    name, (descriptor, second, third, *_) = call.name, call.arguments
+    flags, receives = call.arguments[_SOCKET_CALLS[name]] % 2**32, name.startswith("recv")
+    if flags & (socket.MSG_DONTWAIT | socket.MSG_PEEK | _MSG_WAITFORONE) or not call.may_block:
+        return None
+    if name.endswith("mmsg"):
+        if done >= min(third % 2**32, _IOV_MAX) or (call.is_on_stream and not receives):
+            return None
+        return call.with_arguments(name, descriptor, second + done * _MMSGHDR_BYTES, third - done)
+    if (receives and not flags & socket.MSG_WAITALL) or not call.is_on_stream:
+        return None
+    plain, buffers = "recvfrom" if receives else "sendto", [(second, third)]
+    if name != plain:
+        # A seccomp filter may allow the one call, and kill for the other.
+        if read_status(Path(f"/proc/{call.tid}")).get("Seccomp", "0") != "0":
+            return None
+        buffers = _vector(call, *call.read(second, "16xQQ"))
+    return _next_piece(call, plain, buffers, done, flags & ~socket.MSG_FASTOPEN, 0, 0)
+
+
+def _vector(call: Call, address: int, count: int) -> list[tuple[int, int]]:
+    words = call.read(address, f"{2 * min(count % 2**32, _IOV_MAX)}Q")
+    return list(zip(words[::2], words[1::2], strict=True))
+
+
+def _next_piece(
+    call: Call, name: str, buffers: list[tuple[int, int]], done: int, *last: int
+) -> Call | None:
+    """A vector goes on one buffer at a time, since a shorter one would have to be written."""
+    descriptor, limit = call.arguments[: name != "getrandom"], _MAX_TRANSFER_BYTES - done
+    for address, size in buffers:
+        if done < size and limit > 0:
+            piece = address + done, min(size - done, limit)
+            return call.with_arguments(name, *descriptor, *piece, *last)
+        done -= size
+    return None

@@ -1,0 +1,170 @@
+"""The one rule for stopped threads: a system call ends as it would have with no ptrace.
+
+A thread is woken early by a pause, and under ptrace by every signal that it ignores. Its call is
+then made again, for the data and the time that it had left.
+"""
+
+import contextlib
+import errno
+import math
+import signal
+import time
+from pathlib import Path
+
+from tracer.supervisor.blocking_calls import Call, remainder, result_at_time_out
+from tracer.supervisor.wakeups import TimeOut
+from tracer.target.call_numbers import CALL_NAMES, SYSTEM_CALLS
+from tracer.target.mappings import parse_mappings
+from tracer.target.process import read_status, read_text
+from tracer.target.ptrace import Tracee
+from tracer.target.x86_64 import CALL_ARGUMENTS, NO_CALL, SYSCALL_BYTES, Registers
+
+# What the kernel turns into another try of the same call, and into restart_syscall.
+RESTARTED, RESTARTED_BY_BLOCK = (-512, -513, -514), -516
+_RESTARTED_UNLESS_HANDLED = -514
+_INTERRUPTED = (-errno.EINTR, *RESTARTED)
+_IGNORED_BY_DEFAULT = (signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH)
+# These come from the call itself, which has then ended for a reason of its own.
+_RAISED_BY_CALLS = (signal.SIGPIPE, signal.SIGXFSZ)
+# The stop itself is one. A thread may also wait for a lock on its way there.
+_MAX_SLEEPS_SINCE_WAKING = 3
+_USER_CODE_64 = 0x33
+
+
+def result_in(registers: Registers) -> int:
+    return int(registers.rax - (registers.rax >> 63 << 64))
+
+
+def begin_repair(tracee: Tracee, time_out: TimeOut | None) -> "Repair | None":
+    """For each stop that is no system call's. Returns what has to see the call through, if any."""
+    assert tracee.stop
+    registers, number = tracee.registers(), tracee.stop.pending_signal
+    name, result = CALL_NAMES.get(registers.orig_rax), result_in(registers)
+    # Whatever close reports, the descriptor is gone.
+    if name in (None, "close") or registers.cs != _USER_CODE_64:
+        return None
+    if result <= 0 and result not in _INTERRUPTED:
+        return None
+    assert name
+    call = Call(tracee.tid, name, tuple(getattr(registers, each) for each in CALL_ARGUMENTS))
+    rest, at_time_out = None, None
+    with contextlib.suppress(OSError):
+        rest = remainder(call, result) if result > 0 else call
+        at_time_out = result_at_time_out(call) if time_out else None
+    if not rest or (result > 0 and number in _RAISED_BY_CALLS):
+        return None
+    status = _status(tracee)
+    if number and not _is_ignored(number, status):
+        return None
+
+    deadline, sleeps = math.inf, int(status["voluntary_ctxt_switches"])
+    if (
+        time_out
+        and at_time_out is not None
+        and sleeps - time_out.sleeps <= _MAX_SLEEPS_SINCE_WAKING
+    ):
+        deadline = time_out.deadline
+    if result > 0 or (deadline < math.inf and not _shorten(call, registers, deadline)):
+        repair = Repair(tracee, registers, call, deadline, at_time_out or 0)
+        return repair if repair.go_on(rest) else None
+    if result == -errno.EINTR:
+        registers.rax = _RESTARTED_UNLESS_HANDLED % 2**64
+        tracee.set_registers(registers)
+    return None
+
+
+class Repair:
+    """A call that is made again under ptrace. The thread runs no code of its own meanwhile."""
+
+    def __init__(
+        self, tracee: Tracee, registers: Registers, call: Call, deadline: float, at_time_out: int
+    ) -> None:
+        self._tracee = tracee
+        # As the program will find them, but for the result.
+        self.registers = registers
+        self._call = self._next = call
+        self._done = max(0, result_in(registers))
+        self._at_time_out = at_time_out
+        self._is_in_call = False
+        # The supervisor interrupts the thread then.
+        self.deadline = deadline
+        # A send raises SIGPIPE only if it has sent nothing, which the original call had.
+        self.has_stray_sigpipe = False
+
+    def on_stop(self, *, was_interrupted: bool) -> bool:
+        """Returns whether the call is still to be finished."""
+        stop = self._tracee.stop
+        assert stop
+        if stop.is_system_call:
+            self._is_in_call = not self._is_in_call
+            return self._is_in_call or self._on_result(was_interrupted)
+        number = stop.pending_signal
+        if stop.is_job_control or (number and not _is_ignored(number, _status(self._tracee))):
+            return self._finish(result_in(self.registers))
+        return self.go_on(self._next)
+
+    def go_on(self, call: Call) -> bool:
+        if time.monotonic() >= self.deadline:
+            return self._finish(self._at_time_out)
+        self._next, again = call, Registers.from_buffer_copy(self.registers)
+        for name, value in zip(CALL_ARGUMENTS, call.arguments, strict=True):
+            setattr(again, name, value)
+        again.rax, again.orig_rax = SYSTEM_CALLS[call.name], NO_CALL
+        again.rip -= SYSCALL_BYTES
+        self._tracee.set_registers(again)
+        return True
+
+    def _on_result(self, was_interrupted: bool) -> bool:
+        result = result_in(self._tracee.registers())
+        if result in _INTERRUPTED:
+            return self.go_on(self._next)
+        if result <= 0:
+            with contextlib.suppress(OSError):
+                is_broken = bool(self._done) and result == -errno.EPIPE
+                self.has_stray_sigpipe = is_broken and self._call.is_on_socket
+            return self._finish(result)
+        self._done += result
+        with contextlib.suppress(OSError):
+            is_whole = remainder(self._next, result) is None
+            if (is_whole or was_interrupted or _has_signal(_status(self._tracee))) and (
+                rest := remainder(self._call, self._done)
+            ):
+                return self.go_on(rest)
+        return self._finish(result)
+
+    def _finish(self, result: int) -> bool:
+        """What has been moved counts for more than an error that came after it."""
+        ended = Registers.from_buffer_copy(self.registers)
+        ended.rax = (self._done or result) % 2**64
+        # A later stop must not take this result for another interruption.
+        if result not in RESTARTED or self._done:
+            ended.orig_rax = NO_CALL
+        self._tracee.set_registers(ended)
+        return False
+
+
+def _shorten(call: Call, registers: Registers, deadline: float) -> bool:
+    """The commonest wait needs no supervisor to end it. Only code that is a function of its own,
+    as the C library's is, can be trusted not to use the argument's register again.
+    """
+    if call.name not in ("epoll_wait", "epoll_pwait") or not any(
+        each.start <= registers.rip < each.end and each.name.startswith(("libc.", "libc-"))
+        for each in parse_mappings(read_text(Path(f"/proc/{call.tid}/maps")))
+    ):
+        return False
+    registers.r10 = max(0, math.ceil((deadline - time.monotonic()) * 1000))
+    return True
+
+
+def _status(tracee: Tracee) -> dict[str, str]:
+    return read_status(Path(f"/proc/{tracee.tid}"))
+
+
+def _is_ignored(number: int, status: dict[str, str]) -> bool:
+    ignored, caught = (int(status[key], 16) >> number - 1 & 1 for key in ("SigIgn", "SigCgt"))
+    return bool(ignored) or (number in _IGNORED_BY_DEFAULT and not caught)
+
+
+def _has_signal(status: dict[str, str]) -> bool:
+    own, shared, blocked = (int(status[key], 16) for key in ("SigPnd", "ShdPnd", "SigBlk"))
+    return bool((own | shared) & ~blocked)

@@ -1,0 +1,134 @@
+"""Which pages a process has touched, in a time that follows their number."""
+
+import ctypes
+import fcntl
+import functools
+import mmap
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tracer.target.mappings import Mapping
+from tracer.target.process import Process, read_text
+
+PAGE = mmap.PAGESIZE
+Words = NDArray[np.uint64]
+# Called often during long work. It may raise an exception to end that.
+Checkpoint = Callable[[], None]
+
+# The process cannot change its mappings while the kernel goes through one batch.
+_BATCH_PAGES = 2**16
+_PRESENT_OR_SWAPPED, _FILE_OR_SHARED = np.uint64(3 << 62), np.uint64(1 << 61)
+_PAGEMAP_SCAN, _IS_FILE, _IS_PRESENT_OR_SWAPPED = 0xC0606610, 4, 8 | 16
+_SCANNED_REGIONS = 4096
+_LARGEST_RESERVATION = 2**30
+_SHARED_MEMORY = ("/dev/zero", "/dev/shm/")
+_DESCRIPTION = re.compile(r"^(\w+)-(\w+) (.*?)\nVmFlags", re.DOTALL | re.MULTILINE)
+_USE = re.compile(r"\n(Rss|Swap|\w+_Hugetlb): +[1-9]")
+
+
+class _ScanRequest(ctypes.Structure):
+    """A struct pm_scan_arg."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_uint64)
+        for name in (
+            *("size", "flags", "start", "end", "walk_end", "vec", "vec_len", "max_pages"),
+            *("category_inverted", "category_mask", "category_anyof_mask", "return_mask"),
+        )
+    )
+
+
+def no_checkpoint() -> None:
+    pass
+
+
+class PageMap:
+    def __init__(self, process: Process, checkpoint: Checkpoint = no_checkpoint) -> None:
+        self._folder = process.live_folder()
+        self._checkpoint = checkpoint
+        self._file = (self._folder / "pagemap").open("rb", buffering=0)
+        self._regions = np.empty((_SCANNED_REGIONS, 3), np.uint64)
+
+    def __enter__(self) -> "PageMap":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    def in_use(self, start: int, end: int, *, own: bool = False) -> Iterator[Words]:
+        """Those in memory or in swap. With `own`, not those that are still a file's."""
+        if can_scan():
+            yield from self._scan(start, end, own)
+        elif end - start <= _LARGEST_RESERVATION:
+            yield from self._read(start, end, own)
+        else:
+            for first, last in self._used_mappings:
+                yield from self._read(max(start, first), min(end, last), own)
+
+    def _scan(self, start: int, end: int, own: bool) -> Iterator[Words]:
+        request = _ScanRequest(ctypes.sizeof(_ScanRequest), start=start, end=end)
+        request.vec, request.vec_len = self._regions.ctypes.data, _SCANNED_REGIONS
+        request.max_pages, request.category_anyof_mask = _BATCH_PAGES, _IS_PRESENT_OR_SWAPPED
+        request.category_inverted = request.category_mask = _IS_FILE * own
+        while request.start < end:
+            self._checkpoint()
+            count = fcntl.ioctl(self._file, _PAGEMAP_SCAN, request)
+            starts, ends = self._regions[:count, :2].astype(np.int64).T
+            lengths = ends - starts
+            offsets = (starts - lengths.cumsum() + lengths).repeat(lengths // PAGE)
+            yield (offsets + np.arange(0, lengths.sum(), PAGE)).astype(np.uint64)
+            # Some kernels give a `walk_end` that lies before what they have returned.
+            request.start = max(request.walk_end, ends[-1] if count else 0, request.start + PAGE)
+
+    def _read(self, start: int, end: int, own: bool) -> Iterator[Words]:
+        for first in range(start // PAGE, end // PAGE, _BATCH_PAGES):
+            self._checkpoint()
+            count = min(_BATCH_PAGES, end // PAGE - first)
+            entries = np.frombuffer(os.pread(self._file.fileno(), count * 8, first * 8), np.uint64)
+            if not entries.any():
+                continue
+            used = entries & _PRESENT_OR_SWAPPED != 0
+            if own:
+                used &= entries & _FILE_OR_SHARED == 0
+            yield (np.flatnonzero(used) + first).astype(np.uint64) * np.uint64(PAGE)
+
+    @functools.cached_property
+    def _used_mappings(self) -> list[tuple[int, int]]:
+        found = _DESCRIPTION.findall(read_text(self._folder / "smaps"))
+        return [(int(start, 16), int(end, 16)) for start, end, text in found if _USE.search(text)]
+
+
+@functools.cache
+def can_scan() -> bool:
+    """From Linux 6.7 the kernel lists the pages in use. Before, it describes every address."""
+    with Path("/proc/self/pagemap").open("rb") as pagemap:
+        try:
+            fcntl.ioctl(pagemap, _PAGEMAP_SCAN, _ScanRequest(ctypes.sizeof(_ScanRequest)))
+        except OSError:
+            return False
+    return True
+
+
+def touched_pages(
+    process: Process, mappings: Sequence[Mapping], checkpoint: Checkpoint = no_checkpoint
+) -> Words:
+    """The address of each page that may hold what the process has written, in order."""
+    found = [np.zeros(0, np.uint64)]
+    with PageMap(process, checkpoint) as pagemap:
+        for mapping in filter(_may_hold_data, mappings):
+            found += pagemap.in_use(mapping.start, mapping.end, own=mapping.is_private)
+    return np.concatenate(found)
+
+
+def _may_hold_data(mapping: Mapping) -> bool:
+    is_device = mapping.path.startswith("/dev/") and not mapping.path.startswith(_SHARED_MEMORY)
+    if is_device or mapping.is_code_file or mapping.path.startswith(("[v", "[uprobes")):
+        return False
+    if mapping.permissions.startswith("---"):
+        return not mapping.inode and mapping.size <= _LARGEST_RESERVATION
+    return mapping.is_private or "w" in mapping.permissions
