@@ -110,10 +110,10 @@ def wait_until(condition, seconds=20):
 class Running:
     """A process in a group of its own, all of which is killed on the way out."""
 
-    def __init__(self, command, **options):
-        self.process = subprocess.Popen(
-            words(*command), text=True, start_new_session=True, **options
-        )
+    def __init__(self, command, job=False, **options):
+        """Ctrl-Z stops only a `job`, whose parent is in the same session."""
+        group = {"preexec_fn": os.setpgrp} if job else {"start_new_session": True}
+        self.process = subprocess.Popen(words(*command), text=True, **group, **options)
         self.pid = self.process.pid
 
     def __enter__(self):
@@ -152,9 +152,9 @@ class Target(Running):
 class Tracer(Running):
     """A memtrace that has said `Tracing`."""
 
-    def __init__(self, *arguments, prefix=(), **options):
+    def __init__(self, *arguments, prefix=(), code=None, **options):
         self._output = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        command = [*prefix, *MEMTRACE, *arguments]
+        command = [*prefix, *((sys.executable, "-c", code) if code else MEMTRACE), *arguments]
         super().__init__(command, stdout=self._output, stderr=subprocess.PIPE, **options)
         self.errors = ""
         while not (line := self.process.stderr.readline()).startswith("Tracing"):

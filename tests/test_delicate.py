@@ -39,6 +39,15 @@ def test_a_blocked_write_is_not_cut_short(option, status):
         target.proceed("done")
 
 
+@pytest.mark.parametrize("options", [(), ("--pause",), ("--fast",)], ids=str)
+def test_nor_is_one_that_is_running(options):
+    with Target(*delicate("keeps-writing")) as target:
+        target.proceed("done")
+        for _ in range(3):
+            assert memtrace("leaks", *options, "-d", 0.2, "-p", target.pid).returncode == 0
+        target.proceed("whole")
+
+
 def test_nor_by_a_paused_scan():
     with (
         Target(*delicate("writes")) as target,

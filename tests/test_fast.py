@@ -14,6 +14,7 @@ from harness import (
     Tracer,
     build,
     held_by,
+    libc_code,
     library,
     memtrace,
     output_of,
@@ -26,6 +27,7 @@ from stress import attach_and_kill, gates
 
 from tracer.binary.elf import ElfFile
 from tracer.capture.sampling import chance, sample_distances
+from tracer.fast.injection import fill_new_memfd
 from tracer.target.loader import loaded_objects
 from tracer.target.process import Process, read_status
 
@@ -221,3 +223,49 @@ def test_the_estimate_has_no_bias():
         # After a sample, the next is as many blocks on as it takes to cover a new distance.
         gaps = np.ceil(generator.choice(distances, 200_000) / size)
         assert len(gaps) / chance(np.array(size), 4096) == pytest.approx(gaps.sum(), rel=0.01)
+
+
+@pytest.mark.parametrize("flags", [(), ("-fno-plt",), ("-no-pie", "-fno-pie")], ids=str)
+def test_a_saved_pointer_to_free_still_equals_free(flags):
+    with Target(build("saved_free.c", *flags)) as target:
+        original = libc_code(target.pid)
+        with Tracer(
+            "leaks", "--json", "--fast", "--sample", 1, "-o", 0, "-p", target.pid
+        ) as tracer:
+            target.proceed("done")
+            report = tracer.report()
+        assert libc_code(target.pid) == original
+        target.proceed("equal")
+    assert held_by(report, "call_directly")[1] == pytest.approx(1009, abs=1)
+
+
+NAMESAKE = """
+import ctypes, mmap, os
+file = os.open("/memfd:memtrace-gate", os.O_RDONLY)
+ctypes.CDLL(None).mmap(None, 2**15, mmap.PROT_READ, mmap.MAP_PRIVATE, file, 0)
+print("ready", flush=True)
+input()
+"""
+
+
+def test_a_file_that_only_has_the_gates_name_is_not_written(tmp_path):
+    """The target maps a file of the host's, which it may only read, under that name."""
+    precious = tmp_path / "precious"
+    precious.touch()
+    script = """
+        mount -t tmpfs none "$0" && cd "$0" && touch memfd:memtrace-gate
+        mount --bind "$1" memfd:memtrace-gate && mkdir usr old && mount --rbind /usr usr
+        ln -s usr/lib usr/lib64 . && pivot_root . old && exec /usr/bin/python3 -c "$2"
+    """
+    (tmp_path / "root").mkdir()
+    command = ("unshare", "--mount", "sh", "-ec", script, tmp_path / "root", precious, NAMESAKE)
+    with Target(*command) as target:
+        assert " /memfd:memtrace-gate\n" in Path(f"/proc/{target.pid}/maps").read_text()
+        assert memtrace("leaks", "--fast", "-d", 0.1, "-p", target.pid).returncode == 0
+    assert precious.read_bytes() == b""
+
+
+def test_only_a_new_memfd_is_filled(tmp_path):
+    (tmp_path / "memfd:memtrace-gate").touch()
+    fill_new_memfd(tmp_path / "memfd:memtrace-gate", b"code")
+    assert (tmp_path / "memfd:memtrace-gate").read_bytes() == b""

@@ -1,4 +1,4 @@
-"""The target comes to no harm, and tracing bounds its cost."""
+"""The target comes to no harm."""
 
 import signal
 from pathlib import Path
@@ -29,15 +29,3 @@ def test_a_stopped_target_stays_stopped():
         with Tracer("leaks", "-p", target.pid) as tracer:
             assert "Saw no allocation" in tracer.stop()
         assert Stat.read(folder).state == "T"
-
-
-def test_a_busy_target_is_let_go():
-    with Target(build("pairs.c"), 16, 1, 10**12) as target:
-        original = libc_code(target.pid)
-        with Tracer("leaks", "-p", target.pid) as tracer:
-            target.process.stdin.write("\n")
-            target.process.stdin.flush()
-            report = " ".join(tracer.wait().split())
-        assert "Tracing stopped early" in report
-        assert "--fast" in report
-        assert libc_code(target.pid) == original

@@ -2,12 +2,14 @@
 #include "harness.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <pthread.h>
 #include <signal.h>
 #include <spawn.h>
 #include <sys/epoll.h>
 #include <sys/mman.h>
 #include <sys/sem.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <ucontext.h>
 
@@ -76,6 +78,53 @@ static void write_much(void)
     }
     job = malloc(40);
     CHECK(write(ends[1], data, sizeof data) == sizeof data);
+}
+
+static void *wait_in_epoll(void *unused)
+{
+    CHECK(!epoll_wait(epoll_create1(0), &(struct epoll_event){0}, 1, -1));
+}
+
+static void *do_nothing(void *unused)
+{
+    return unused;
+}
+
+/* The main thread stops for each new thread, so it is often stopped when a signal comes. */
+static void clone_amid_ignored_signals(void)
+{
+    pid_t parent = getpid(), sender = fork();
+    pthread_t thread;
+
+    while (!sender && !kill(parent, SIGCHLD))
+        usleep(300);
+    start(wait_in_epoll);
+    for (double end = seconds() + 2; seconds() < end; pthread_join(thread, NULL))
+        pthread_create(&thread, NULL, do_nothing, NULL);
+    kill(sender, SIGKILL);
+}
+
+/* Blocking writes that are nearly always in the kernel, and running there. */
+static void write_without_end(void)
+{
+    static char data[4 << 20];
+    int ends[2];
+
+    socketpair(AF_UNIX, SOCK_STREAM, 0, ends);
+    if (!fork()) {
+        close(ends[0]);
+        while (read(ends[1], data, 1 << 16) > 0)
+            continue;
+        _exit(0);
+    }
+    say("done");
+    while (!poll(&(struct pollfd){0, POLLIN}, 1, 0)) {
+        free(job);
+        job = malloc(40);
+        CHECK(write(ends[0], data, sizeof data) == sizeof data);
+    }
+    say("whole");
+    exit(0);
 }
 
 static void be_done(void)
@@ -148,6 +197,10 @@ int main(int argc, char **argv)
     }
     if (IS("ignores-signals"))
         wait_through_ignored_signals();
+    if (IS("clones-amid-signals"))
+        clone_amid_ignored_signals();
+    if (IS("keeps-writing"))
+        write_without_end();
     if (IS("writes"))
         write_much();
     if (IS("coroutine") || IS("alternate-stack"))

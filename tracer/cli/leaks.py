@@ -25,7 +25,7 @@ def _parse_overhead(text: str) -> float:
     except ValueError:
         percent = 0
     if not percent > 0:
-        raise ValueError(f"{text!r} is not a share of a CPU. Write it like 20, 20% or off.")
+        raise ValueError(f"{text!r} is not a percentage. Write it like 20, 20% or off.")
     return percent / 100
 
 
@@ -89,7 +89,7 @@ def _parse_function(text: str) -> tuple[str, int]:
 @click.option(
     "--max-overhead",
     type=Parsed("percent|off", _parse_overhead),
-    default="50",
+    default="33",
     show_default=True,
     help="Stop when tracing takes this much of the time that an attached process has.",
 )

@@ -72,6 +72,7 @@ class Attachment:
         process = heap.process
         try:
             space = AddressSpace(process.live_folder())
+            require_64_bit(process)
             self._register(heap)
             is_patient = not hold and time.monotonic_ns() < heap.entered_at + _LOADING_SECONDS * 1e9
             objects = loaded_objects(process, must_be_settled=is_patient)
@@ -154,7 +155,6 @@ class Attachment:
         self, heap: TracedHeap, space: AddressSpace, objects: list[LoadedObject], hold: Hold | None
     ) -> None:
         process = heap.process
-        require_64_bit(process)
         process.name, heap.program = process.read_name(), objects[0].mapping.path
         allocators = self._find_allocators(heap, space, objects)
         if self._options.fast and allocators:

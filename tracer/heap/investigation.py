@@ -25,7 +25,6 @@ from tracer.supervisor.client import Supervisor
 from tracer.supervisor.holds import Escorting, Hold
 from tracer.target.address_space import NotReady
 from tracer.target.launch import Launch
-from tracer.target.loader import require_64_bit
 from tracer.target.process import Process
 from tracer.units import counted, format_size
 
@@ -86,7 +85,6 @@ class HeapInvestigation(Investigation):
 
     def add_launched(self, launch: Launch) -> None:
         self._first_hold = self._supervisor.start_command(launch, Escorting(self._options.follow))
-        require_64_bit(launch.process)
         self._attachment.attach(TracedHeap(launch.process), self._first_hold)
 
     def start(self) -> str:

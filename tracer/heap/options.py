@@ -14,8 +14,8 @@ class HeapOptions:
     min_size: int | None = None
     max_size: int | None = None
     list_blocks: bool = False
-    # A share of one CPU.
-    max_overhead: float = 0.5
+    # A share of the time that a process has.
+    max_overhead: float = 0.33
     follow: bool = False
     scan: bool = True
     pause: bool = False

@@ -1,0 +1,156 @@
+"""Under each mode, every call that signal(7) lists ends as it does untraced, and as soon."""
+
+import contextlib
+import functools
+import tempfile
+import time
+
+import pytest
+from harness import MEMTRACE, Target, Tracer, build, memtrace, wait_until
+
+from tracer.fast.injection import prepare_injection
+from tracer.supervisor.client import Supervisor
+from tracer.target.loader import loaded_objects
+from tracer.target.process import Process, any_thread_has
+
+SECONDS = 2.5
+MAX_STRETCH = 0.1
+
+
+@contextlib.contextmanager
+def blocking(*arguments, prefix=()):
+    command = (*prefix, build("blocking.c"), SECONDS, *arguments)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        Target("unshare", "--ipc", *command, cwd=folder) as target,
+    ):
+        yield target
+
+
+def outcomes(target):
+    rows = [line.split() for line in iter(target.line, "done")]
+    assert all(rows)
+    return {name: (int(result), int(error), float(span)) for name, result, error, span in rows}
+
+
+@functools.cache
+def untraced():
+    with blocking("signals") as target:
+        target.proceed("waiting")
+        return outcomes(target)
+
+
+def assert_as_untraced(target):
+    found, expected = outcomes(target), untraced()
+    assert {name: each[:2] for name, each in found.items()} == {
+        name: each[:2] for name, each in expected.items()
+    }
+    assert {
+        name: span
+        for name, (_, _, span) in found.items()
+        if not SECONDS - MAX_STRETCH < span < max(SECONDS, expected[name][2]) + MAX_STRETCH
+    } == {}
+
+
+def test_untraced_each_call_waits_its_time_and_moves_all_its_data():
+    assert len(untraced()) > 60
+    assert [name for name, (result, _, span) in untraced().items() if result == -2] == []
+    assert [name for name, (_, _, span) in untraced().items() if abs(span - SECONDS) > 0.5] == []
+
+
+@pytest.mark.parametrize("options", [(), ("-f",), ("--fast",)], ids=str)
+def test_a_launched_command_that_is_sent_ignored_signals(options):
+    with blocking("signals", prefix=[*MEMTRACE, "leaks", *options, "--"]) as target:
+        target.proceed("waiting")
+        assert_as_untraced(target)
+
+
+def test_under_rss_with_stacks():
+    with blocking("signals", prefix=[*MEMTRACE, "rss", "--stacks", "--"]) as target:
+        target.proceed("waiting")
+        assert_as_untraced(target)
+
+
+@pytest.mark.parametrize(
+    "options", [(), ("--pause",), ("-f",), ("-f", "--pause"), ("--fast", "--sample", 1)], ids=str
+)
+def test_a_trace_that_ends_while_the_calls_wait(options):
+    with blocking("signals") as target:
+        with Tracer("leaks", "--max-overhead", "off", *options, "-p", target.pid) as tracer:
+            target.proceed("waiting")
+            time.sleep(0.4)
+            tracer.stop()
+        assert_as_untraced(target)
+
+
+@pytest.mark.parametrize("option", ["-f", "--fast"])
+def test_a_trace_that_starts_while_they_wait(option):
+    with blocking("signals") as target:
+        target.proceed("waiting")
+        assert memtrace("leaks", option, "-d", 0.3, "-p", target.pid).returncode == 0
+        assert_as_untraced(target)
+
+
+def test_a_tracer_that_is_killed_while_they_wait():
+    with blocking("signals") as target:
+        with Tracer("leaks", "--max-overhead", "off", "-f", "-p", target.pid):
+            target.proceed("waiting")
+            time.sleep(0.5)
+        assert_as_untraced(target)
+
+
+@pytest.mark.parametrize("injects", [False, True], ids=["paused", "made to map a gate"])
+def test_each_thread_is_stopped_in_its_call(injects):
+    """That can happen to any call of a running thread, whatever memtrace meant to stop."""
+    with blocking() as target, contextlib.closing(Supervisor()) as supervisor:
+        process = Process(target.pid)
+        sizes = {"CODE_BYTES": 4096, "TOTAL_BYTES": 4096}
+        injection = prepare_injection(process, loaded_objects(process), sizes, bytes(4096))
+        with supervisor.paused(process, [], 1):
+            pass
+        supervisor.let_go()
+        target.proceed("waiting")
+        time.sleep(0.5)
+        for tid in process.threads() * (1 if injects else 3):
+            with supervisor.paused(process, [tid], 1) as hold:
+                assert [each.tid for each in hold.threads] == [tid]
+                assert not injects or supervisor.run_on(hold, tid, injection)
+        supervisor.let_go()
+        assert_as_untraced(target)
+
+
+ONE_WAIT = """
+import ctypes, socket, struct, sys, time
+one, other = socket.socketpair()
+one.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("qq", 3, 0))
+libc, buffer = ctypes.CDLL(None, use_errno=True), ctypes.create_string_buffer(64)
+print("ready", flush=True)
+start = time.monotonic()
+if sys.argv[1] == "epoll_wait":
+    result = libc.epoll_wait(libc.epoll_create1(0), buffer, 1, 3000)
+else:
+    result = libc.recv(one.fileno(), buffer, 1, 0)
+print(result, ctypes.get_errno(), time.monotonic() - start, flush=True)
+input()
+"""
+
+
+@pytest.mark.parametrize("call", ["epoll_wait", "recv"])
+def test_the_gate_is_mapped_by_the_only_thread_late_in_its_wait(call):
+    command = ("/usr/bin/python3", "-c", ONE_WAIT, call)
+    with Target(*command) as plain, Target(*command) as traced:
+        time.sleep(0.5)
+        assert memtrace("leaks", "--fast", "-d", 0.1, "-p", traced.pid).returncode == 0
+        (*expected, span), (*found, traced_span) = plain.line().split(), traced.line().split()
+        assert found == expected
+        assert 3 <= float(traced_span) < float(span) + MAX_STRETCH
+        wait_until(lambda: not any_thread_has(Process(traced.pid), "TracerPid"))
+
+
+def test_a_signal_that_another_thread_takes_first():
+    """While one thread is stopped at a clone, the kernel wakes another for an ignored SIGCHLD."""
+    with (
+        Target(build("delicate.c"), "clones-amid-signals") as target,
+        Tracer("leaks", "--max-overhead", "off", "-f", "-p", target.pid),
+    ):
+        target.proceed("done")

@@ -1,0 +1,67 @@
+"""--check exits with 0 only when it has checked."""
+
+from dataclasses import replace
+
+import pytest
+from harness import ROOT, Target, Tracer, build, memtrace
+
+from tracer.capture.file import to_bytes
+from tracer.capture.opening import open_capture
+from tracer.capture.run import Dropped
+
+
+def assert_unchecked(errors, reason):
+    message = " ".join(errors.split())
+    assert "Not checked, because" in message
+    assert reason in message
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        (lambda: ("leaks", "--no-scan", "--", build("lost.c")), "--no-scan"),
+        (lambda: ("leaks", "--", "sh", "-c", f"{build('lost.c')}; true"), "ran untraced"),
+        (lambda: ("leaks", "--", build("grower.c"), 0.05, "exec"), "called exec"),
+        (lambda: ("syscalls", "-c", "--", "sh", "-c", "/bin/true; true"), "ran untraced"),
+        (lambda: ("rss", "--", "sleep", 0.1), "cannot tell growth"),
+        (lambda: ("rss", "--", "sh", "-c", "sleep 1; true"), "were not watched"),
+    ],
+)
+def test_a_launched_command_that_was_not_checked(arguments, reason):
+    command, *rest = arguments()
+    result = memtrace(command, "--check", *rest)
+    assert result.returncode == 1
+    assert_unchecked(result.stderr, reason)
+
+
+def test_a_wrapper_is_checked_when_its_child_is_followed():
+    assert memtrace("leaks", "--check", "-f", "--", "sh", "-c", "/bin/true; true").returncode == 0
+    script = f"{build('lost.c')}; true"
+    assert memtrace("leaks", "--check", "-f", "--", "sh", "-c", script).returncode == 3
+
+
+def test_a_target_that_was_killed():
+    with (
+        Target(build("grower.c"), 0.1, "kill") as target,
+        Tracer("leaks", "--check", "-p", target.pid) as tracer,
+    ):
+        target.proceed()
+        tracer.wait(status=1)
+    assert_unchecked(tracer.errors, "it has exited")
+
+
+def test_a_running_wrapper_whose_child_is_older_than_the_trace():
+    with Target("sh", "-c", f"{build('lost.c')}; true") as wrapper:
+        result = memtrace("leaks", "--check", "-f", "-d", 0.1, "-p", wrapper.pid)
+    assert result.returncode == 1
+    assert_unchecked(result.stderr, "1 child from before the trace")
+
+
+@pytest.mark.parametrize("command", ["forkcrash", "spin", "syscalls"])
+def test_a_capture_with_drops(tmp_path, command):
+    capture = open_capture(ROOT / f"tests/samples/1-{command}.mtrace")
+    findings = {"forkcrash": "crashes", "spin": "spins", "syscalls": "double_closes"}[command]
+    for events, status in ((0, 0), (1, 1)):
+        run = replace(capture.run, dropped=Dropped(events=events))
+        (tmp_path / "saved").write_bytes(to_bytes(replace(capture, run=run, **{findings: ()})))
+        assert memtrace("report", "--check", tmp_path / "saved").returncode == status
