@@ -1,7 +1,6 @@
 """What a trace has seen outlasts the target's end, a lost reader and a full capture."""
 
 import json
-import os
 import subprocess
 from dataclasses import replace
 
@@ -126,7 +125,8 @@ def test_the_stacks_that_matter_least_go_next(tmp_path, monkeypatch):
     whole = replace(whole, holders=(*[steady] * 5000, *whole.holders))
     kept = saved_within(100_000, whole, tmp_path / "saved", monkeypatch)
     assert len(kept.holders) + kept.run.dropped.stacks == len(whole.holders) > len(kept.holders)
-    assert sum(e.lost_bytes for e in kept.holders) == sum(e.lost_bytes for e in whole.holders) > 0
+    lost = [each for each in whole.holders if each.lost_count]
+    assert lost and all(each in kept.holders for each in lost)
 
 
 @pytest.mark.parametrize("command", ["report", "diff"])
@@ -147,15 +147,13 @@ def test_a_stream_that_is_not_read_counts_what_it_lacks():
             for _ in range(3):
                 target.proceed(), target.line()
             target.finish()
-            wait_until(lambda: not any("bpf" in os.readlink(e.path) for e in descriptors(tracer)))
+            wait_until(
+                lambda: "bpf-prog" not in output_of("ls", "-l", f"/proc/{tracer.pid}/fd").stdout
+            )
             text = tracer.process.stdout.read()
     dropped = text.partition("Dropped")[2].split()[0].replace(",", "")
     assert text.count(" getppid() = ") + int(dropped) >= 3 * 100_003
     assert "was not being read" in text
-
-
-def descriptors(running):
-    return [each for each in os.scandir(f"/proc/{running.pid}/fd") if os.path.lexists(each)]
 
 
 def test_the_json_of_a_killed_target_says_so():

@@ -66,10 +66,19 @@ def test_a_pause_ends_on_time_whatever_memtrace_does():
         assert_no_stall(target)
 
 
+# The scan would take over ten minutes, which is longer than a test may.
+SLOW_MEMORY = """
+import time, tracer.target.memory as memory
+memory.BATCH_PAGES, read = 1, memory.LiveMemory.read_into
+memory.LiveMemory.read_into = lambda *arguments: (time.sleep(0.05), read(*arguments))
+import tracer.__main__
+"""
+
+
 def test_a_long_scan_shows_progress_and_ctrl_c_ends_it():
     with (
-        Target(build("ticker.c"), "vast") as target,
-        Tracer("leaks", "-o", 0, "-p", target.pid) as tracer,
+        Target(build("ticker.c"), "large") as target,
+        Tracer("leaks", "-o", 0, "-p", target.pid, code=SLOW_MEMORY) as tracer,
     ):
         target.proceed("ticking")
         time.sleep(0.2)

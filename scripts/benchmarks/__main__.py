@@ -6,6 +6,7 @@ import sys
 
 BENCHMARKS = (
     "heap",
+    "guard",
     "startup",
     "scale",
     "allocators",
@@ -19,7 +20,7 @@ BENCHMARKS = (
 )
 
 # These take many minutes, and run only by name.
-ENDURANCE = ("soak", "kills")
+ENDURANCE = ("soak", "kills", "attaches")
 
 chosen = sys.argv[1:] or BENCHMARKS
 if unknown := set(chosen) - {*BENCHMARKS, *ENDURANCE}:

@@ -1,12 +1,13 @@
 """what sampling costs the target, and how close it comes"""
 
+import contextlib
+
 from harness import Target, Tracer, build, held_by, library, trace_heap
 
 from benchmarks.heap import memtrace, pair_time
 from benchmarks.measure import heading, heaptrack_environment, redis_rates, row
-from tracer.allocators.search import AllocatorChoice, find_allocators
-from tracer.fast.gate import Gate
-from tracer.target.loader import loaded_objects
+from tracer.heap.investigation import HeapInvestigation
+from tracer.heap.options import HeapOptions
 from tracer.target.process import Process
 
 
@@ -46,10 +47,11 @@ def run():
         held_by(report, name)[0] / 102.4e6 - 1
         for name in ("small_and_large_in_turn", "by_new", "by_realloc", "loses", "plugin_work")
     ]
-    with Target(build("family.c")) as target:
-        process = Process(target.pid)
-        gate = Gate(
-            process, find_allocators("", loaded_objects(process), AllocatorChoice()), 2**18, None
-        )
+    with (
+        Target(build("family.c")) as target,
+        contextlib.closing(HeapInvestigation(HeapOptions(sample=2**18, fast=True))) as tracing,
+    ):
+        tracing.add(Process(target.pid))
+        pause = tracing._supervisor.pause_seconds
     heading("errors of five 100 MB stacks", "the one pause, ms")
-    row(", ".join(f"{each:+.1%}" for each in errors), gate.pause_seconds * 1000)
+    row(", ".join(f"{each:+.1%}" for each in errors), pause * 1000)

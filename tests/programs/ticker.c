@@ -22,9 +22,8 @@ int main(int argc, char **argv)
 
     if (IS("sparse"))
         map(1UL << 40, MAP_NORESERVE)[1UL << 39] = 1;
-    /* Pages that are only read take no memory, and a scan has to read them all the same. */
-    for (char *at = IS("vast") ? map(8UL << 30, MAP_NORESERVE) : NULL, *end = at + (8UL << 30); at && at < end; at += 4096)
-        keep((void *)(long)*(volatile char *)at);
+    if (IS("large"))
+        map(64 << 20, MAP_POPULATE);
     pause_at("ready");
     say("ticking");
     for (long i = 0; !poll(&(struct pollfd){0, POLLIN}, 1, 0); i++) {

@@ -18,6 +18,9 @@ from tracer.target.loader import LoadedObject, loaded_objects
 from tracer.target.mappings import read_mappings
 from tracer.target.process import Process
 
+# These take the addresses only for their own rare uses, such as transactional memory.
+_RUNTIME_LIBRARIES = ("libc.", "libc-", "libstdc++.")
+
 
 @dataclass(frozen=True)
 class Route:
@@ -62,7 +65,7 @@ class Slots:
         self._slots: dict[LoadedObject, list[_Slot]] = {}
         # The files that keep a pointer to an allocation function. Calls through it go unseen.
         self.bypassing: set[str] = set()
-        # The C library's slots that keep their values. It passes `free` only to its own functions.
+        # The runtime libraries' slots that keep their values.
         self.harmless: set[int] = set()
 
     def redirect(self) -> bool:
@@ -148,7 +151,7 @@ class Slots:
                 is_lazy = resolves_as_usual and elf.is_lazy_slot(address)
                 yield _Slot(owner, route, place, place, own_code if is_lazy else range(0))
                 continue
-            if name.startswith(("libc.", "libc-")):
+            if name.startswith(_RUNTIME_LIBRARIES):
                 self.harmless.add(place)
             elif route.allocates:
                 self.bypassing.add(name)

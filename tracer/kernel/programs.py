@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tracer.errors import MemtraceError
+from tracer.errors import MemtraceError, is_out_of_descriptors
 from tracer.kernel.compiler import compile_files
 from tracer.kernel.maps import PROGRAM_ARRAY, Map
 from tracer.kernel.syscalls import Command, attributes, bpf
@@ -158,7 +158,9 @@ def _load(name: str, hook: Hook, code: bytearray) -> int:
             raise _refusal(f"load the program {name}", error, detail) from None
 
 
-def _refusal(action: str, error: OSError, detail: str = "") -> MemtraceError:
+def _refusal(action: str, error: OSError, detail: str = "") -> Exception:
+    if is_out_of_descriptors(error):
+        return error
     remedy = {
         errno.EPERM: "A seccomp filter or a security module forbids BPF here. Run memtrace on "
         "the host, or in a container started with `--privileged`.",

@@ -91,13 +91,13 @@ class Repair:
         # A send raises SIGPIPE only if it has sent nothing, which the original call had.
         self.has_stray_sigpipe = False
 
-    def on_stop(self, *, was_interrupted: bool) -> bool:
+    def on_stop(self) -> bool:
         """Returns whether the call is still to be finished."""
         stop = self._tracee.stop
         assert stop
         if stop.is_system_call:
             self._is_in_call = not self._is_in_call
-            return self._is_in_call or self._on_result(was_interrupted)
+            return self._is_in_call or self._on_result()
         number = stop.pending_signal
         if stop.is_job_control or (number and not _is_ignored(number, _status(self._tracee))):
             return self._finish(result_in(self.registers))
@@ -114,7 +114,7 @@ class Repair:
         self._tracee.set_registers(again)
         return True
 
-    def _on_result(self, was_interrupted: bool) -> bool:
+    def _on_result(self) -> bool:
         result = result_in(self._tracee.registers())
         if result in _INTERRUPTED:
             return self.go_on(self._next)
@@ -124,11 +124,9 @@ class Repair:
                 self.has_stray_sigpipe = is_broken and self._call.is_on_socket
             return self._finish(result)
         self._done += result
+        # Nothing tells why it ended early. If that was its own doing, the next try ends at once.
         with contextlib.suppress(OSError):
-            is_whole = remainder(self._next, result) is None
-            if (is_whole or was_interrupted or _has_signal(_status(self._tracee))) and (
-                rest := remainder(self._call, self._done)
-            ):
+            if rest := remainder(self._call, self._done):
                 return self.go_on(rest)
         return self._finish(result)
 
@@ -163,8 +161,3 @@ def _status(tracee: Tracee) -> dict[str, str]:
 def _is_ignored(number: int, status: dict[str, str]) -> bool:
     ignored, caught = (int(status[key], 16) >> number - 1 & 1 for key in ("SigIgn", "SigCgt"))
     return bool(ignored) or (number in _IGNORED_BY_DEFAULT and not caught)
-
-
-def _has_signal(status: dict[str, str]) -> bool:
-    own, shared, blocked = (int(status[key], 16) for key in ("SigPnd", "ShdPnd", "SigBlk"))
-    return bool((own | shared) & ~blocked)

@@ -172,7 +172,11 @@ class Session:
             self._gather(pid)
 
     def _seize(self, pid: int, how: Escorting | None) -> None:
-        """All threads, since a signal for one that is stopped goes to wake another."""
+        """All threads, since a signal for one that is stopped goes to wake another.
+
+        An ignored signal for the process is queued only while its main thread is traced. So that
+        one is the last to be seized, and the first to be let go.
+        """
         events = [Event.CLONE, *[Event.EXEC, Event.EXIT] * bool(how)]
         events += [Event.FORK, Event.VFORK] * bool(how and how.follows_forks)
         options, process = sum(event.option for event in events), Process(pid)
@@ -180,7 +184,7 @@ class Session:
         while untried := set(process.threads()) - tried:
             if len(untried) > 1:
                 self._wakeups.watch_threads()
-            for tid in untried:
+            for tid in sorted(untried, key=lambda each: each == pid):
                 with contextlib.suppress(*_GONE):
                     self._seize_thread(process, tid, options)
             tried |= untried
@@ -254,7 +258,8 @@ class Session:
         return any(thread.tracee.tid in each.tids for each in self._holds.values())
 
     def _let_run(self, thread: Thread) -> None:
-        if self._is_leaving and not thread.needs_supervisor:
+        is_next = thread.tracee.tid == thread.pid or thread.pid not in self._threads
+        if self._is_leaving and is_next and not thread.needs_supervisor:
             del self._threads[thread.tracee.tid]
             thread.tracee.detach()
         else:

@@ -51,8 +51,7 @@ class Thread:
     def on_stop(self, time_out: TimeOut | None) -> None:
         stop, now = self.tracee.stop, time.monotonic()
         assert stop
-        was_interrupted, self._is_interrupted = self._is_interrupted, False
-        self.has_passed_exit = False
+        self._is_interrupted = self.has_passed_exit = False
         # Job control ends calls early with no ptrace too.
         if self._is_job_stopped and not stop.is_job_control:
             self._undisturbed_until = now + _SOON_SECONDS
@@ -64,7 +63,7 @@ class Thread:
         if stop.event not in (Event.NONE, Event.STOP):
             self.repair = None
         elif self.repair:
-            if not self.repair.on_stop(was_interrupted=was_interrupted):
+            if not self.repair.on_stop():
                 self._drops_sigpipe_until = now + _SOON_SECONDS * self.repair.has_stray_sigpipe
                 self.repair = None
         elif not (stop.is_job_control or stop.is_system_call or now < self._undisturbed_until):
