@@ -168,7 +168,7 @@ def test_a_target_outlives_tracers_that_are_killed(preload):
         assert target.finish() == 0
 
 
-# Kills memtrace and its supervisor after a given number of ptrace requests, which is inside the pause.
+# Kills memtrace and its supervisor after so many ptrace requests, which is inside the pause.
 DIE_IN_THE_PAUSE = """
 import os, sys
 from tracer.cli.main import main

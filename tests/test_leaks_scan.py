@@ -138,7 +138,7 @@ def test_nothing_is_called_lost_after_a_dropped_event():
 def test_a_large_running_process_is_neither_disturbed_nor_grown():
     with (
         Target(build("big_heap.c"), 100_000, 1000) as target,
-        Tracer("leaks", "--json", "-o", 0, "-p", target.pid) as tracer,
+        Tracer("leaks", "--json", "--max-overhead", "off", "-o", 0, "-p", target.pid) as tracer,
     ):
         target.proceed("done")
         time.sleep(0.1)

@@ -75,7 +75,7 @@ def test_threads_that_free_each_others_blocks():
 
 
 def test_addresses_that_are_used_again():
-    report = trace_heap(build("waves.c"))
+    report = trace_heap(build("waves.c"), options=("--max-overhead", "off"))
     assert held_by(report, "wave") == (101 * (24 + 20 + 100), 303)
     assert_nothing_dropped(report)
 
