@@ -64,6 +64,9 @@ def exit_site(
         site = replace(site, address=instruction.address, result=result, frame=frame)
     if not way.jump or way.jump.address in occupied:
         return site
+    # A failure is rare, and every call that passes its test would pay for a probe there.
+    if way.jump.condition is not None and site.result == Value(None) and not stores_result:
+        return site
     return replace(site, address=way.jump.address, is_emulated=True, condition=way.jump.condition)
 
 
