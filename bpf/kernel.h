@@ -73,6 +73,16 @@ static __always_inline u64 file_at(u64 task, u32 descriptor)
     return read_u64(read_u64(table + OFFSET_fdtable__fd) + descriptor * 8ULL);
 }
 
+/* The task whose /proc folder the current one has open, or 0 if that has gone. */
+static __always_inline u64 task_of_folder(u32 descriptor)
+{
+    u64 inode = read_u64(file_at(bpf_get_current_task(), descriptor) + OFFSET_file__f_inode);
+    u64 pid = read_u64(inode - OFFSET_proc_inode__vfs_inode + OFFSET_proc_inode__pid);
+    u64 link = read_u64(pid + OFFSET_pid__tasks);
+
+    return link ? link - OFFSET_task_struct__pid_links : 0;
+}
+
 static __always_inline bool is_oom_victim(u64 task)
 {
     return read_u64(read_u64(task + OFFSET_task_struct__signal) + OFFSET_signal_struct__oom_mm);

@@ -30,15 +30,12 @@ int ask_task(struct bpf_raw_tracepoint_args *context)
 {
     struct answer *answer = get_answer();
     struct control *settings = get_control();
-    u64 inode = read_u64(file_at(bpf_get_current_task(), context->args[0]) + OFFSET_file__f_inode);
-    u64 pid = read_u64(inode - OFFSET_proc_inode__vfs_inode + OFFSET_proc_inode__pid);
-    u64 link = read_u64(pid + OFFSET_pid__tasks);
+    u64 task = task_of_folder(context->args[0]);
     struct pt_regs registers;
 
-    if (!answer || !settings || !link)
+    if (!answer || !settings || !task)
         return 0;
 
-    u64 task = link - OFFSET_task_struct__pid_links;
     u64 mm = read_u64(task + OFFSET_task_struct__mm);
     u64 stack = read_u64(task + OFFSET_task_struct__stack);
     if (!mm)

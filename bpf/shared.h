@@ -287,6 +287,13 @@ struct answer {
     struct path_names path;
 };
 
+/* The addresses of the kernel's variables of these names, or 0. */
+struct page_table_symbols {
+    u64 page_offset_base;
+    u64 pgdir_shift;
+    u64 physical_mask;
+};
+
 /* ---- The supervisor ---- */
 
 /* A thread's sleep would have timed out `ticks` of the kernel's clock after `time`. */

@@ -106,15 +106,22 @@ def test_each_thread_is_stopped_in_its_call(injects):
         process = Process(target.pid)
         sizes = {"CODE_BYTES": 4096, "TOTAL_BYTES": 4096}
         injection = prepare_injection(process, loaded_objects(process), sizes, bytes(4096))
-        with supervisor.paused(process, [], 1):
-            pass
-        supervisor.let_go()
         target.proceed("waiting")
         time.sleep(0.5)
         for tid in process.threads() * (1 if injects else 3):
             with supervisor.paused(process, [tid], 1) as hold:
                 assert [each.tid for each in hold.threads] == [tid]
                 assert not injects or supervisor.run_on(hold, tid, injection)
+        supervisor.let_go()
+        assert_as_untraced(target)
+
+
+def test_a_long_pause_is_not_added_to_the_time_that_was_left():
+    with blocking() as target, contextlib.closing(Supervisor()) as supervisor:
+        process = Process(target.pid)
+        target.proceed("waiting")
+        with supervisor.paused(process, process.threads(), SECONDS):
+            time.sleep(0.7)
         supervisor.let_go()
         assert_as_untraced(target)
 

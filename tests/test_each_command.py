@@ -26,6 +26,11 @@ def test_leaks():
     assert_nothing_dropped(report)
 
 
+def test_a_wait_under_ptrace():
+    result = memtrace("leaks", "--", build("delicate.c"), "clones-amid-signals")
+    assert result.stdout.startswith("ready\ndone\n"), result.stdout + result.stderr
+
+
 def test_forkcrash():
     (crash,) = report_of("forkcrash", "--", build("forks.c"), "handler", 3, 3)["crashes"]
     assert (crash["count"], crash["phase"], crash["complete"]) == (1, "atfork", True)

@@ -11,9 +11,9 @@ import pytest
 from harness import MEMTRACE, Running, Target, Tracer, build, wait_until
 
 from tracer.capture.opening import open_capture
+from tracer.kernel import pages
 from tracer.supervisor.client import Supervisor
 from tracer.supervisor.session import TooSlow
-from tracer.target import pages
 from tracer.target.mappings import read_mappings
 from tracer.target.process import Process, Stat
 

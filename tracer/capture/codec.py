@@ -16,7 +16,7 @@ from tracer.capture.stacks import Cut, Frame, Stack
 
 Convert = Callable[[Any], Any]
 _MAX_STACK_FRAMES = 8192
-_LARGEST = 2**64
+_LARGEST, _MAX_LINE = 2**64, 2**63
 _INDEX = {int}
 
 
@@ -99,6 +99,8 @@ class Decoder:
     ) -> None:
         self._converters: dict[Any, Convert] = {}
         plain = list(map(self._object(Frame), _checked(frames, list)))
+        if not all(each.offset >= 0 and 0 <= (each.line or 0) < _MAX_LINE for each in plain):
+            raise Malformed("a frame's offset or line is out of range")
         self._frames = Table(enumerate(plain))
         self._renamed = rename(plain)
         self._frames |= {index: chain[-1] for index, chain in self._renamed.items()}

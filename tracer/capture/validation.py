@@ -16,8 +16,8 @@ from tracer.capture.findings import Capture
 from tracer.capture.heap import HeapCapture
 from tracer.capture.rss import RssCapture
 
-# In seconds: a trace starts and ends before the year 9000.
-_LATEST = 2 * 10**11
+# In seconds. pprof counts them in nanoseconds, and adds its weights up, in 63 bits.
+_LATEST, _LARGEST_TOTAL = 9 * 10**9, 2**62
 
 
 def validate(capture: Capture) -> None:
@@ -32,6 +32,8 @@ def _rules(capture: Capture) -> Iterator[tuple[object, str]]:
     if isinstance(capture, HeapCapture | RssCapture):
         amounts = (min(h.bytes, h.count, h.weight, h.lost_bytes or 0) for h in capture.holders)
         yield min(amounts, default=0) >= 0, "a stack holds less than nothing"
+        sizes = (max(h.bytes, h.count, h.weight, h.lost_bytes or 0) for h in capture.holders)
+        yield sum(sizes) < _LARGEST_TOTAL, "its stacks hold more than any machine has"
     if isinstance(capture, RssCapture):
         for each in capture.footprints:
             yield 0 < len(each.times) == len(each.rss), "a series of sizes is incomplete"
@@ -39,6 +41,10 @@ def _rules(capture: Capture) -> Iterator[tuple[object, str]]:
         yield all(0 <= c.time <= _LATEST for c in capture.calls), "a call's time is out of range"
         yield all(c.descriptors for c in capture.double_closes), "a close has no descriptor"
     if isinstance(capture, ForksCapture):
+        yield (
+            sum(each.count for each in capture.crashes) < _LARGEST_TOTAL,
+            "it counts too many crashes",
+        )
         for crash in capture.crashes:
             yield crash.pids and crash.roots and crash.count > 0, "a crash struck nobody"
             yield _fault_rule(crash.fault)

@@ -17,6 +17,7 @@ from tracer.errors import MemtraceError
 from tracer.fast.assembler import assemble
 from tracer.fast.injection import USE_SAMPLE, inject, prepare_injection
 from tracer.fast.slots import Route, Slots
+from tracer.kernel.pages import touched_pages
 from tracer.kernel.programs import Programs
 from tracer.supervisor.client import Supervisor
 from tracer.supervisor.holds import Hold
@@ -24,7 +25,6 @@ from tracer.target.address_space import AddressSpace
 from tracer.target.loader import LoadedObject
 from tracer.target.mappings import open_mapped_file, read_mappings
 from tracer.target.memory import LiveMemory
-from tracer.target.pages import touched_pages
 from tracer.target.process import Process, Stat, is_confined
 
 _NAME = "/memfd:memtrace-gate"

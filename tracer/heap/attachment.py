@@ -99,7 +99,7 @@ class Attachment:
         self._activate(heap, parent.allocators, parent.plan)
 
     def attach_later(self, heap: TracedHeap) -> None:
-        self.heaps[heap.process.pid] = heap
+        heap.is_blind, self.heaps[heap.process.pid] = True, heap
         self._retries.setdefault(heap.process.pid, time.monotonic() + _RETRY_SECONDS)
 
     def detach(self, heap: TracedHeap) -> None:

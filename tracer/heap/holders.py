@@ -16,8 +16,9 @@ from tracer.heap.probes import Function
 from tracer.heap.tables import Blocks
 from tracer.heap.traced import Sample, TracedHeap
 from tracer.kernel.maps import Records
+from tracer.kernel.pages import PageMap
 from tracer.stacks.collector import StackCollector
-from tracer.target.pages import PAGE, PageMap
+from tracer.target.memory import PAGE
 
 _ALLOCATOR_LIBRARY = re.compile(r"lib(je|tc|mi)malloc")
 _PEAK_HOLDERS = 20

@@ -152,6 +152,7 @@ class HeapInvestigation(Investigation):
         self._follower.missed += self._supervisor.stop_escorting()
         self._supervisor.let_go()
         self._kernel.dispatch()
+        self._attachment.poll()
         # The probes stay for the scan, which must know of every block that is freed during it.
         for heap in self._heaps.values():
             self._accounts.scan_running(heap)
@@ -178,7 +179,9 @@ class HeapInvestigation(Investigation):
             for heap in heaps
             if heap.is_followed
         } | {info.pid: info for info, _, _ in follower.ended}
-        gaps = [f"{h.process} was not traced to the end" for h in heaps if h.is_blind]
+        gaps = [
+            f"{h.process} was not traced to the end" for h in self._heaps.values() if h.is_blind
+        ]
         gaps += self._unseen(heaps)
         if follower.missed:
             missed = counted(follower.missed, "fork or exec", "forks or execs")

@@ -11,6 +11,7 @@ from tracer.capture.heap import SCAN_INTERRUPTED
 from tracer.heap.probes import Function
 from tracer.heap.tables import Blocks, HeapTables
 from tracer.heap.traced import TracedHeap
+from tracer.kernel.pages import touched_pages
 from tracer.kernel.tracing import Kernel
 from tracer.scan.glibc import FreeChunks
 from tracer.scan.graph import Flags
@@ -21,8 +22,7 @@ from tracer.session.progress import Interrupted
 from tracer.stacks.collector import StackCollector
 from tracer.supervisor.thread import HeldThread
 from tracer.target.mappings import read_mappings
-from tracer.target.memory import LiveMemory, Span
-from tracer.target.pages import Checkpoint, Words, touched_pages
+from tracer.target.memory import Checkpoint, LiveMemory, Span, Words
 from tracer.target.process import Process, Stat
 
 CUT_SHORT = "tracing was cut short, and a block that was freed since could look lost"

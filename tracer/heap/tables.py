@@ -14,7 +14,7 @@ from tracer.abi import const, struct
 from tracer.errors import MemtraceError
 from tracer.kernel.maps import Map, Records
 from tracer.kernel.tracing import Kernel
-from tracer.target.pages import Checkpoint, no_checkpoint
+from tracer.target.memory import Checkpoint, no_checkpoint
 
 HEAP_FILES = ("blocks.c", "heap.c", "chains.c")
 Usage = dict[str, int]

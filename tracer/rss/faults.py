@@ -24,7 +24,7 @@ from tracer.supervisor.client import Supervisor
 from tracer.supervisor.holds import Escorting, Hold, Reason
 from tracer.target.launch import Launch
 from tracer.target.loader import require_64_bit
-from tracer.target.pages import Words
+from tracer.target.memory import Words
 from tracer.target.process import Process
 
 # Noting which pages are resident, in case the process dies, may take this share of a CPU.

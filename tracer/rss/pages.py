@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracer.heap.tables import Blocks
+from tracer.kernel.pages import PageMap
 from tracer.target.mappings import read_mappings
-from tracer.target.pages import PAGE, PageMap, Words
+from tracer.target.memory import PAGE, Words
 from tracer.target.process import Process
 
 _HUGE_PAGE = 2**21

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 
 from tracer.scan.threads import ThreadRoots
 from tracer.target.loader import LoadedObject
-from tracer.target.memory import Memory, Span, inside, is_touched
-from tracer.target.pages import Words
+from tracer.target.memory import Memory, Span, Words, inside, is_touched
 
 # In struct malloc_state: ten fast bins, the top chunk and one more word precede the bins.
 _BINS, _FAST_BINS = 127, 10

@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tracer.target.memory import PAGE_WORDS, Span, inside
-from tracer.target.pages import Words
+from tracer.target.memory import PAGE_WORDS, Span, Words, inside
 
 Indexes = NDArray[np.int32]
 Flags = NDArray[np.bool_]

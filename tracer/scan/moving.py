@@ -10,13 +10,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tracer.kernel.pages import touched_pages
 from tracer.scan.graph import Extents, Flags, Graph, Roots
 from tracer.scan.roots import IN_REGISTER, dead_stack_spans
 from tracer.scan.snapshot import MAX_PAGES, Camera, Snapshot
 from tracer.scan.threads import ThreadRoots
 from tracer.target.mappings import read_mappings
-from tracer.target.memory import PAGE_WORDS, LiveMemory, inside
-from tracer.target.pages import PAGE, Checkpoint, Words, touched_pages
+from tracer.target.memory import PAGE, PAGE_WORDS, Checkpoint, LiveMemory, Words, inside
 from tracer.target.process import Process
 
 _MAX_PASSES = 40

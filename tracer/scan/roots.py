@@ -11,8 +11,7 @@ from tracer.binary.symbolizer import Names, readable_name
 from tracer.scan.threads import ThreadRoots
 from tracer.target.loader import LoadedObject
 from tracer.target.mappings import GLIBC_ARENA_ALIGNMENT, Mapping
-from tracer.target.memory import Memory, Span, inside, is_touched
-from tracer.target.pages import PAGE, Words
+from tracer.target.memory import PAGE, Memory, Span, Words, inside, is_touched
 from tracer.target.process import Process, read_text
 from tracer.target.x86_64 import FLOATING_POINT_AFTER_SP, RED_ZONE
 

@@ -10,6 +10,7 @@ from typing import Protocol
 import numpy as np
 
 from tracer.capture.heap import Scan
+from tracer.kernel.pages import touched_pages
 from tracer.kernel.tracing import Kernel
 from tracer.scan.glibc import FreeChunks, usable_sizes
 from tracer.scan.graph import Extents, Flags, Graph, TooManyPointers, renumbered
@@ -28,8 +29,7 @@ from tracer.supervisor.session import TooSlow
 from tracer.supervisor.thread import HeldThread
 from tracer.target.loader import LoadedObject, loaded_objects
 from tracer.target.mappings import read_mappings
-from tracer.target.memory import LiveMemory, Memory, Span, inside
-from tracer.target.pages import PAGE, Checkpoint, Words, touched_pages
+from tracer.target.memory import PAGE, Checkpoint, LiveMemory, Memory, Span, Words, inside
 from tracer.target.process import Process
 from tracer.units import counted, format_size
 

@@ -11,8 +11,7 @@ from tracer.kernel.tracing import Kernel
 from tracer.scan.threads import ThreadRoots, ThreadWatch
 from tracer.supervisor.client import Supervisor
 from tracer.supervisor.session import TooSlow
-from tracer.target.memory import BATCH_PAGES, PAGE_WORDS, CopiedMemory, LiveMemory
-from tracer.target.pages import Words
+from tracer.target.memory import BATCH_PAGES, PAGE_WORDS, CopiedMemory, LiveMemory, Words
 from tracer.target.process import Process, Stat
 
 # What is left of 10 ms is for letting the threads go.

@@ -10,7 +10,7 @@ import numpy as np
 from tracer.kernel.tracing import Kernel
 from tracer.supervisor.blocking_calls import is_mid_transfer
 from tracer.supervisor.thread import HeldThread
-from tracer.target.pages import Words
+from tracer.target.memory import Words
 from tracer.target.process import Process, read_status
 from tracer.target.x86_64 import LIVE_IN_SYSTEM_CALL, REGISTERS, Registers
 

@@ -41,10 +41,10 @@ class _SessionThread(threading.Thread):
         self._is_over = False
 
     def submit(self, request: Request) -> Reply | None:
-        """None if the session is over."""
+        """None if the session is over, once any bug that ended it has been told."""
         with self._lock:
             if self._is_over:
-                return None
+                return None if self._replies.empty() else self._replies.get()
             self._request = request
             os.eventfd_write(self._wake_fd, 1)
         return self._replies.get()
@@ -72,7 +72,9 @@ class _SessionThread(threading.Thread):
                     self._is_over = self._session.is_over()
         except BaseException:
             # Every thread is let go, and memtrace learns why at its next request.
-            self._replies.put((False, RuntimeError(traceback.format_exc())))
+            with self._lock:
+                self._is_over = True
+                self._replies.put((False, RuntimeError(traceback.format_exc(-3))))
 
 
 def _attempt(function: Callable[..., Any], *arguments: Any) -> Reply:

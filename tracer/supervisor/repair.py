@@ -8,11 +8,14 @@ import contextlib
 import errno
 import math
 import signal
+import struct
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 from tracer.supervisor.blocking_calls import Call, remainder, result_at_time_out
 from tracer.supervisor.wakeups import TimeOut
+from tracer.target.address_space import AddressSpace
 from tracer.target.call_numbers import CALL_NAMES, SYSTEM_CALLS
 from tracer.target.mappings import parse_mappings
 from tracer.target.process import read_status, read_text
@@ -29,14 +32,16 @@ _RAISED_BY_CALLS = (signal.SIGPIPE, signal.SIGXFSZ)
 # The stop itself is one. A thread may also wait for a lock on its way there.
 _MAX_SLEEPS_SINCE_WAKING = 3
 _USER_CODE_64 = 0x33
+# The kernel leaves these the time that was left before the stop: in which argument, and what unit.
+_TIME_LEFT_AT = {"select": (4, 10**6), "pselect6": (4, 10**9), "ppoll": (2, 10**9)}
 
 
 def result_in(registers: Registers) -> int:
     return int(registers.rax - (registers.rax >> 63 << 64))
 
 
-def begin_repair(tracee: Tracee, time_out: TimeOut | None) -> "Repair | None":
-    """For each stop that is no system call's. Returns what has to see the call through, if any."""
+def begin_repair(tracee: Tracee, time_out: TimeOut | None) -> "Repair | Shortening | None":
+    """For each stop that is no system call's. Returns what is left to do, if anything."""
     assert tracee.stop
     registers, number = tracee.registers(), tracee.stop.pending_signal
     name, result = CALL_NAMES.get(registers.orig_rax), result_in(registers)
@@ -50,7 +55,10 @@ def begin_repair(tracee: Tracee, time_out: TimeOut | None) -> "Repair | None":
     rest, at_time_out = None, None
     with contextlib.suppress(OSError):
         rest = remainder(call, result) if result > 0 else call
-        at_time_out = result_at_time_out(call) if time_out else None
+        if time_out:
+            at_time_out = 0 if name in _TIME_LEFT_AT else result_at_time_out(call)
+    if name in _TIME_LEFT_AT and result != _RESTARTED_UNLESS_HANDLED:
+        at_time_out = None
     if not rest or (result > 0 and number in _RAISED_BY_CALLS):
         return None
     status = _status(tracee)
@@ -64,13 +72,35 @@ def begin_repair(tracee: Tracee, time_out: TimeOut | None) -> "Repair | None":
         and sleeps - time_out.sleeps <= _MAX_SLEEPS_SINCE_WAKING
     ):
         deadline = time_out.deadline
-    if result > 0 or (deadline < math.inf and not _shorten(call, registers, deadline)):
-        repair = Repair(tracee, registers, call, deadline, at_time_out or 0)
-        return repair if repair.go_on(rest) else None
-    if result == -errno.EINTR:
-        registers.rax = _RESTARTED_UNLESS_HANDLED % 2**64
-        tracee.set_registers(registers)
-    return None
+    if result <= 0 and (deadline == math.inf or _can_shorten(call, registers)):
+        if result == -errno.EINTR:
+            registers.rax = _RESTARTED_UNLESS_HANDLED % 2**64
+            tracee.set_registers(registers)
+        return Shortening(tracee, call, deadline) if deadline < math.inf else None
+    repair = Repair(tracee, registers, call, deadline, at_time_out or 0)
+    return repair if repair.go_on(rest) else None
+
+
+@dataclass(frozen=True)
+class Shortening:
+    """The kernel will restart the call. Its time-out is set as the thread runs on."""
+
+    tracee: Tracee
+    call: Call
+    deadline: float
+
+    def apply(self) -> None:
+        left = max(0, self.deadline - time.monotonic())
+        if self.call.name in _TIME_LEFT_AT:
+            position, unit = _TIME_LEFT_AT[self.call.name]
+            span = struct.pack("qq", *divmod(math.ceil(left * unit), unit))
+            with contextlib.suppress(OSError):
+                space = AddressSpace(Path(f"/proc/{self.call.tid}"))
+                space.write(self.call.arguments[position], span)
+        else:
+            registers = self.tracee.registers()
+            registers.r10 = math.ceil(left * 1000)
+            self.tracee.set_registers(registers)
 
 
 class Repair:
@@ -141,17 +171,14 @@ class Repair:
         return False
 
 
-def _shorten(call: Call, registers: Registers, deadline: float) -> bool:
-    """The commonest wait needs no supervisor to end it. Only code that is a function of its own,
-    as the C library's is, can be trusted not to use the argument's register again.
-    """
-    if call.name not in ("epoll_wait", "epoll_pwait") or not any(
+def _can_shorten(call: Call, registers: Registers) -> bool:
+    """Only a function of its own, as in the C library, is sure not to use the register again."""
+    if call.name in _TIME_LEFT_AT:
+        return True
+    return call.name in ("epoll_wait", "epoll_pwait") and any(
         each.start <= registers.rip < each.end and each.name.startswith(("libc.", "libc-"))
         for each in parse_mappings(read_text(Path(f"/proc/{call.tid}/maps")))
-    ):
-        return False
-    registers.r10 = max(0, math.ceil((deadline - time.monotonic()) * 1000))
-    return True
+    )
 
 
 def _status(tracee: Tracee) -> dict[str, str]:

@@ -30,6 +30,8 @@ _MAX_UNREAD_HOLDS = 10_000
 _STOP_SECONDS = _GATHER_SECONDS = 1
 _WATCH_SECONDS, _GATHER_POLL_SECONDS = 0.02, 0.002
 _STOPS_IN_A_ROUND = 16
+# Some steps of a scan, such as the first naming of a stack, give no sign of life.
+_PATIENCE_WITH_A_SCAN = 6
 _GONE = (ProcessLookupError, FileNotFoundError)
 _numbers = itertools.count()
 
@@ -76,7 +78,8 @@ class Session:
     def renew(self, number: int) -> bool:
         """Returns whether it has lasted until now."""
         if hold := self._holds.get(number):
-            hold.expires = time.monotonic() + hold.patience
+            steps = _PATIENCE_WITH_A_SCAN if hold.reason == Reason.EXIT else 1
+            hold.expires = time.monotonic() + steps * hold.patience
         return bool(hold)
 
     def release(self, number: int) -> bool:
@@ -261,7 +264,7 @@ class Session:
         is_next = thread.tracee.tid == thread.pid or thread.pid not in self._threads
         if self._is_leaving and is_next and not thread.needs_supervisor:
             del self._threads[thread.tracee.tid]
-            thread.tracee.detach()
+            thread.resume(detach=True)
         else:
             thread.resume()
 

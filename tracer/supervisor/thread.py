@@ -6,7 +6,7 @@ import time
 from dataclasses import dataclass
 
 from tracer.supervisor.loading import Loading
-from tracer.supervisor.repair import Repair, begin_repair
+from tracer.supervisor.repair import Repair, Shortening, begin_repair
 from tracer.supervisor.wakeups import TimeOut
 from tracer.target.ptrace import Event, Request, Stop, Tracee
 from tracer.target.x86_64 import NO_CALL, Registers
@@ -29,6 +29,7 @@ class Thread:
         self.pid = pid
         self.repair: Repair | None = None
         self.loading: Loading | None = None
+        self._shortening: Shortening | None = None
         self._is_interrupted = self._is_job_stopped = False
         self._undisturbed_until = self._drops_sigpipe_until = 0.0
         # A main thread stays as a zombie then, until all the others have ended.
@@ -67,11 +68,20 @@ class Thread:
                 self._drops_sigpipe_until = now + _SOON_SECONDS * self.repair.has_stray_sigpipe
                 self.repair = None
         elif not (stop.is_job_control or stop.is_system_call or now < self._undisturbed_until):
-            self.repair = begin_repair(self.tracee, time_out)
+            if isinstance(found := begin_repair(self.tracee, time_out), Shortening):
+                self._shortening = found
+            else:
+                self.repair = found
 
-    def resume(self) -> None:
+    def resume(self, *, detach: bool = False) -> None:
+        shortening, self._shortening = self._shortening, None
+        if shortening and not self.is_at_exit:
+            shortening.apply()
         self.has_passed_exit = self.is_at_exit
-        self.tracee.resume(Request.SYSCALL if self.repair or self.loading else Request.CONT)
+        if detach:
+            self.tracee.detach()
+        else:
+            self.tracee.resume(Request.SYSCALL if self.repair or self.loading else Request.CONT)
 
     @property
     def needs_supervisor(self) -> bool:

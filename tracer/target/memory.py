@@ -2,8 +2,9 @@
 
 import bisect
 import ctypes
+import mmap
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,14 +12,21 @@ from numpy.typing import NDArray
 
 from tracer.libc import system_call
 from tracer.target.call_numbers import SYSTEM_CALLS
-from tracer.target.pages import PAGE, Checkpoint, Words, no_checkpoint
 from tracer.target.process import Process
 
+PAGE = mmap.PAGESIZE
 PAGE_WORDS = PAGE // 8
 # At most IOV_MAX, and small enough to stay in the processor's cache.
 BATCH_PAGES = 256
 
+Words = NDArray[np.uint64]
 Span = tuple[int, int]
+# Called often during long work. It may raise an exception to end that.
+Checkpoint = Callable[[], None]
+
+
+def no_checkpoint() -> None:
+    pass
 
 
 class LiveMemory:

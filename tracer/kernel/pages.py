@@ -3,22 +3,16 @@
 import ctypes
 import fcntl
 import functools
-import mmap
 import os
-import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
+from tracer.kernel.page_tables import STEP_BYTES, populated_spans
 from tracer.target.mappings import Mapping
-from tracer.target.process import Process, read_text
-
-PAGE = mmap.PAGESIZE
-Words = NDArray[np.uint64]
-# Called often during long work. It may raise an exception to end that.
-Checkpoint = Callable[[], None]
+from tracer.target.memory import PAGE, Checkpoint, Words, no_checkpoint
+from tracer.target.process import Process
 
 # The process cannot change its mappings while the kernel goes through one batch.
 _BATCH_PAGES = 2**16
@@ -27,8 +21,6 @@ _PAGEMAP_SCAN, _IS_FILE, _IS_PRESENT_OR_SWAPPED = 0xC0606610, 4, 8 | 16
 _SCANNED_REGIONS = 4096
 _LARGEST_RESERVATION = 2**30
 _SHARED_MEMORY = ("/dev/zero", "/dev/shm/")
-_DESCRIPTION = re.compile(r"^(\w+)-(\w+) (.*?)\nVmFlags", re.DOTALL | re.MULTILINE)
-_USE = re.compile(r"\n(Rss|Swap|\w+_Hugetlb): +[1-9]")
 
 
 class _ScanRequest(ctypes.Structure):
@@ -41,10 +33,6 @@ class _ScanRequest(ctypes.Structure):
             *("category_inverted", "category_mask", "category_anyof_mask", "return_mask"),
         )
     )
-
-
-def no_checkpoint() -> None:
-    pass
 
 
 class PageMap:
@@ -64,11 +52,11 @@ class PageMap:
         """Those in memory or in swap. With `own`, not those that are still a file's."""
         if can_scan():
             yield from self._scan(start, end, own)
-        elif end - start <= _LARGEST_RESERVATION:
+        elif end - start <= STEP_BYTES:
             yield from self._read(start, end, own)
         else:
-            for first, last in self._used_mappings:
-                yield from self._read(max(start, first), min(end, last), own)
+            for first, last in populated_spans(self._folder, start, end):
+                yield from self._read(first, last, own)
 
     def _scan(self, start: int, end: int, own: bool) -> Iterator[Words]:
         request = _ScanRequest(ctypes.sizeof(_ScanRequest), start=start, end=end)
@@ -96,11 +84,6 @@ class PageMap:
             if own:
                 used &= entries & _FILE_OR_SHARED == 0
             yield (np.flatnonzero(used) + first).astype(np.uint64) * np.uint64(PAGE)
-
-    @functools.cached_property
-    def _used_mappings(self) -> list[tuple[int, int]]:
-        found = _DESCRIPTION.findall(read_text(self._folder / "smaps"))
-        return [(int(start, 16), int(end, 16)) for start, end, text in found if _USE.search(text)]
 
 
 @functools.cache
