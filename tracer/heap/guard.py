@@ -14,6 +14,8 @@ from tracer.kernel.calibration import TrapCosts
 from tracer.target.process import Process
 
 _TICK_SECONDS = 0.05
+# One long hold, for a cold cache or the scan of a large child, is no reason to stop.
+_LONGEST_CHARGE_SECONDS = 0.1
 
 
 @dataclass(frozen=True)
@@ -54,7 +56,7 @@ class CostGuard:
         os.close(self.ready_fd)
 
     def charge(self, target: Process, held_seconds: float) -> None:
-        self._held[target] += held_seconds
+        self._held[target] += min(held_seconds, _LONGEST_CHARGE_SECONDS)
 
     def measure(self) -> list[Overload]:
         """Returns the families that are over the limit now."""

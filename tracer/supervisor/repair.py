@@ -46,19 +46,17 @@ def begin_repair(tracee: Tracee, time_out: TimeOut | None) -> "Repair | Shorteni
     registers, number = tracee.registers(), tracee.stop.pending_signal
     name, result = CALL_NAMES.get(registers.orig_rax), result_in(registers)
     # Whatever close reports, the descriptor is gone.
-    if name in (None, "close") or registers.cs != _USER_CODE_64:
+    if not name or name == "close" or registers.cs != _USER_CODE_64:
         return None
     if result <= 0 and result not in _INTERRUPTED:
         return None
-    assert name
     call = Call(tracee.tid, name, tuple(getattr(registers, each) for each in CALL_ARGUMENTS))
     rest, at_time_out = None, None
     with contextlib.suppress(OSError):
         rest = remainder(call, result) if result > 0 else call
         if time_out:
-            at_time_out = 0 if name in _TIME_LEFT_AT else result_at_time_out(call)
-    if name in _TIME_LEFT_AT and result != _RESTARTED_UNLESS_HANDLED:
-        at_time_out = None
+            has_time_left = name in _TIME_LEFT_AT and result == _RESTARTED_UNLESS_HANDLED
+            at_time_out = 0 if has_time_left else result_at_time_out(call)
     if not rest or (result > 0 and number in _RAISED_BY_CALLS):
         return None
     status = _status(tracee)
