@@ -1,5 +1,7 @@
 """Programs that a careless pause, ptrace or scan would disturb, or accuse of a leak."""
 
+import subprocess
+
 import pytest
 from harness import Target, Tracer, build, held_by, memtrace, report_of, trace_heap
 
@@ -9,6 +11,16 @@ from tracer.target.process import Process, any_thread_has
 
 def delicate(how):
     return build("delicate.c"), how
+
+
+@pytest.mark.parametrize(
+    "how", ["thread-execs", "init-faults", "init-aborts", "init-traps", "init-is-signalled"]
+)
+def test_a_followed_child_ends_as_it_does_untraced(how):
+    command = (build("under_ptrace.c"), how)
+    untraced = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert float(untraced) > 0
+    assert memtrace("leaks", "-f", "--", *command, timeout=20).stdout.startswith(untraced)
 
 
 def test_following_ends_cleanly_while_threads_are_in_vfork():

@@ -183,12 +183,70 @@ static int pattern_file(void)
     return file;
 }
 
+static int pattern_pipe(void)
+{
+    int both[2];
+
+    CHECK(!pipe(both) && fcntl(both[1], F_SETPIPE_SZ, MUCH) >= MUCH);
+    write(both[1], pattern, MUCH);
+    return both[0];
+}
+
 TRANSFER(write_pipe, (pipe(ends), ends[1]), write(out, pattern, MUCH))
 TRANSFER(writev_pipe, (pipe(ends), ends[1]), writev(out, PARTS, 4))
 TRANSFER(write_socket, stream(), write(out, pattern, MUCH))
 TRANSFER(send, stream(), send(out, pattern, MUCH, 0))
 TRANSFER(sendmsg, stream(), sendmsg(out, MESSAGE(PARTS, 4), 0))
 TRANSFER(sendfile, stream(), sendfile(out, pattern_file(), NULL, MUCH))
+TRANSFER(splice, stream(), splice(pattern_pipe(), NULL, out, NULL, 2 * MUCH, 0))
+
+CASE(sendmmsg)
+{
+    struct iovec parts[] = {{pattern, 1000}, {pattern + 1000, MUCH - 2000}, {pattern + MUCH - 1000, 1000}};
+    struct mmsghdr messages[] = {{*MESSAGE(parts, 2)}, {*MESSAGE(parts + 2, 1)}};
+    int out = stream();
+    pid_t reader = drain_later(ends[1]);
+    long sent = TIMED(sendmmsg(out, messages, 2, 0));
+
+    return if_intact(sent + messages[0].msg_len + messages[1].msg_len, reader);
+}
+
+/* Each buffer that is taken gives it its whole time-out anew. */
+CASE(write_timed_to_slow_reader)
+{
+    int out = stream();
+
+    setsockopt(out, SOL_SOCKET, SO_SNDTIMEO, &(struct timeval){1}, sizeof(struct timeval));
+    if (!syscall(SYS_fork)) {
+        static char copy[MUCH];
+
+        while (!*start_time)
+            usleep(10000);
+        for (int i = 1; i <= 4; i++) {
+            while (seconds() < *start_time + i * wait_ms / 4e3)
+                usleep(10000);
+            recv(ends[1], copy, i < 4 ? MUCH / 5 : MUCH - MUCH / 5 * 3, MSG_WAITALL);
+        }
+        _exit(0);
+    }
+    return TIMED(write(out, pattern, MUCH));
+}
+
+CASE(peek_all)
+{
+    struct sockaddr_in place = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}};
+    int server = socket(AF_INET, SOCK_STREAM, 0), in = socket(AF_INET, SOCK_STREAM, 0);
+
+    CHECK(!bind(server, (void *)&place, sizeof place) && !listen(server, 1));
+    getsockname(server, (void *)&place, &(socklen_t){sizeof place});
+    CHECK(!connect(in, (void *)&place, sizeof place));
+
+    int out = accept(server, NULL, NULL);
+
+    write(out, pattern, 5);
+    LATER(write(out, pattern, 5));
+    return TIMED(recv(in, (char[10]){0}, 10, MSG_WAITALL | MSG_PEEK));
+}
 
 #define RECEIVE_ALL(name, call)                             \
     CASE(name)                                              \

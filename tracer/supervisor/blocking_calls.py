@@ -14,6 +14,7 @@ import struct
 from dataclasses import dataclass
 from pathlib import Path
 
+from tracer.target.address_space import AddressSpace
 from tracer.target.process import Stat, read_status, read_text
 from tracer.target.threads import current_wait
 
@@ -34,6 +35,7 @@ _STREAM_PROTOCOLS = (b"TCP", b"MPTCP", b"UNIX-STREAM")
 _MEMORY_DEVICES = 1
 _MSG_WAITFORONE, _IORING_ENTER_GETEVENTS, _RWF_NOWAIT = 0x10000, 1, 8
 _MMSGHDR_BYTES, _IO_EVENT_BYTES, _IOV_MAX = 64, 32, 1024
+_MESSAGE_LENGTH_AT = 56
 _MAX_TRANSFER_BYTES = 0x7FFFF000
 
 
@@ -59,11 +61,27 @@ class Call:
 
     @property
     def is_on_socket(self) -> bool:
-        return str(self.file.readlink()).startswith("socket:")
+        with contextlib.suppress(OSError):
+            return str(self.file.readlink()).startswith("socket:")
+        return False
+
+    @property
+    def renews_time_out(self) -> bool:
+        """A local socket has its whole time-out for each buffer that it sends."""
+        sends = self.name in _WRITES or self.name.startswith("send")
+        return sends and self.is_on_socket and self._protocol.startswith(b"UNIX")
+
+    @property
+    def flags(self) -> int:
+        return self.arguments[_SOCKET_CALLS[self.name]] % 2**32 if self.name in _SOCKET_CALLS else 0
+
+    @property
+    def _protocol(self) -> bytes:
+        return os.getxattr(self.file, "system.sockprotoname")
 
     @property
     def is_on_stream(self) -> bool:
-        return os.getxattr(self.file, "system.sockprotoname").startswith(_STREAM_PROTOCOLS)
+        return self._protocol.startswith(_STREAM_PROTOCOLS)
 
     @property
     def may_block(self) -> bool:
@@ -76,7 +94,7 @@ def is_mid_transfer(tid: int) -> bool:
     with contextlib.suppress(OSError):
         wait = current_wait(tid)
         if wait and Stat.read(Path(f"/proc/{tid}/task/{tid}")).state == "S":
-            return wait.name in ("splice", "vmsplice") or (
+            return wait.name in ("splice", "vmsplice", "close") or (
                 wait.name != "io_uring_enter"
                 and remainder(Call(tid, wait.name, wait.arguments), 1) is not None
             )
@@ -118,6 +136,11 @@ def remainder(call: Call, done: int) -> Call | None:
     if name == "sendfile" and done < min(fourth, _MAX_TRANSFER_BYTES):
         is_whole = call.may_block and not stat.S_ISFIFO(call.file.stat().st_mode)
         return call.with_arguments(name, first, second, third, fourth - done) if is_whole else None
+    if name == "splice" and done < min(fifth, _MAX_TRANSFER_BYTES):
+        # It waits for room in the socket, but not for more data in the pipe.
+        output, flags = call.with_arguments("write", third), sixth | os.SPLICE_F_NONBLOCK
+        more = call.with_arguments(name, first, second, third, fourth, fifth - done, flags)
+        return more if output.is_on_socket and output.may_block else None
     if name == "copy_file_range" and done < min(fifth, _MAX_TRANSFER_BYTES):
         return call.with_arguments(name, first, second, third, fourth, fifth - done)
     if name in _WRITES and not (name == "pwritev2" and sixth & _RWF_NOWAIT):
@@ -132,24 +155,49 @@ def remainder(call: Call, done: int) -> Call | None:
     return None
 
 
+def add_progress(call: Call, last: Call, done: int, result: int) -> int:
+    """What the call has to return, now that its `last` part has returned `result`."""
+    if call.name == "sendmmsg" != last.name:
+        with contextlib.suppress(OSError):
+            length = call.arguments[1] + (done - 1) * _MMSGHDR_BYTES + _MESSAGE_LENGTH_AT
+            total = struct.pack("I", call.read(length, "I")[0] + result)
+            AddressSpace(Path(f"/proc/{call.tid}")).write(length, total)
+        return done
+    peeks = call.name.startswith("recv") and call.flags & socket.MSG_PEEK
+    return result if peeks else done + result
+
+
 def _socket_remainder(call: Call, done: int) -> Call | None:
     name, (descriptor, second, third, *_) = call.name, call.arguments
-    flags, receives = call.arguments[_SOCKET_CALLS[name]] % 2**32, name.startswith("recv")
-    if flags & (socket.MSG_DONTWAIT | socket.MSG_PEEK | _MSG_WAITFORONE) or not call.may_block:
+    flags, receives = call.flags, name.startswith("recv")
+    if flags & (socket.MSG_DONTWAIT | _MSG_WAITFORONE) or not call.may_block:
         return None
     if name.endswith("mmsg"):
-        if done >= min(third % 2**32, _IOV_MAX) or (call.is_on_stream and not receives):
+        last = second + (done - 1) * _MMSGHDR_BYTES
+        if not receives and call.is_on_stream:
+            (sent,) = call.read(last + _MESSAGE_LENGTH_AT, "I")
+            message = call.with_arguments("sendmsg", descriptor, last, flags)
+            if rest := _socket_remainder(message, sent):
+                return rest
+            if _is_filtered(call):
+                return None
+        if done >= min(third % 2**32, _IOV_MAX) or flags & socket.MSG_PEEK:
             return None
-        return call.with_arguments(name, descriptor, second + done * _MMSGHDR_BYTES, third - done)
+        return call.with_arguments(name, descriptor, last + _MMSGHDR_BYTES, third - done)
     if (receives and not flags & socket.MSG_WAITALL) or not call.is_on_stream:
         return None
-    plain, buffers = "recvfrom" if receives else "sendto", [(second, third)]
-    if name != plain:
-        # A seccomp filter may allow the one call, and kill for the other.
-        if read_status(Path(f"/proc/{call.tid}")).get("Seccomp", "0") != "0":
-            return None
-        buffers = _vector(call, *call.read(second, "16xQQ"))
+    plain = "recvfrom" if receives else "sendto"
+    buffers = [(second, third)] if name == plain else _vector(call, *call.read(second, "16xQQ"))
+    if receives and flags & socket.MSG_PEEK:
+        return call if done < sum(size for _, size in buffers) else None
+    if name != plain and _is_filtered(call):
+        return None
     return _next_piece(call, plain, buffers, done, flags & ~socket.MSG_FASTOPEN, 0, 0)
+
+
+def _is_filtered(call: Call) -> bool:
+    """A seccomp filter may allow one call, and kill for another that does the same."""
+    return read_status(Path(f"/proc/{call.tid}")).get("Seccomp", "0") != "0"
 
 
 def _vector(call: Call, address: int, count: int) -> list[tuple[int, int]]:

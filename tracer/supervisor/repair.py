@@ -13,12 +13,13 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from tracer.supervisor.blocking_calls import Call, remainder, result_at_time_out
+from tracer.supervisor.blocking_calls import Call, add_progress, remainder, result_at_time_out
+from tracer.supervisor.signals import Signals
 from tracer.supervisor.wakeups import TimeOut
 from tracer.target.address_space import AddressSpace
 from tracer.target.call_numbers import CALL_NAMES, SYSTEM_CALLS
 from tracer.target.mappings import parse_mappings
-from tracer.target.process import read_status, read_text
+from tracer.target.process import read_text
 from tracer.target.ptrace import Tracee
 from tracer.target.x86_64 import CALL_ARGUMENTS, NO_CALL, SYSCALL_BYTES, Registers
 
@@ -26,7 +27,6 @@ from tracer.target.x86_64 import CALL_ARGUMENTS, NO_CALL, SYSCALL_BYTES, Registe
 RESTARTED, RESTARTED_BY_BLOCK = (-512, -513, -514), -516
 _RESTARTED_UNLESS_HANDLED = -514
 _INTERRUPTED = (-errno.EINTR, *RESTARTED)
-_IGNORED_BY_DEFAULT = (signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH)
 # These come from the call itself, which has then ended for a reason of its own.
 _RAISED_BY_CALLS = (signal.SIGPIPE, signal.SIGXFSZ)
 # The stop itself is one. A thread may also wait for a lock on its way there.
@@ -59,11 +59,11 @@ def begin_repair(tracee: Tracee, time_out: TimeOut | None) -> "Repair | Shorteni
             at_time_out = 0 if has_time_left else result_at_time_out(call)
     if not rest or (result > 0 and number in _RAISED_BY_CALLS):
         return None
-    status = _status(tracee)
-    if number and not _is_ignored(number, status):
+    signals = Signals(tracee)
+    if number and not signals.ignores(number):
         return None
 
-    deadline, sleeps = math.inf, int(status["voluntary_ctxt_switches"])
+    deadline, sleeps = math.inf, int(signals.status["voluntary_ctxt_switches"])
     if (
         time_out
         and at_time_out is not None
@@ -119,15 +119,15 @@ class Repair:
         # A send raises SIGPIPE only if it has sent nothing, which the original call had.
         self.has_stray_sigpipe = False
 
-    def on_stop(self) -> bool:
+    def on_stop(self, time_out: TimeOut | None, was_interrupted: bool) -> bool:
         """Returns whether the call is still to be finished."""
         stop = self._tracee.stop
         assert stop
         if stop.is_system_call:
             self._is_in_call = not self._is_in_call
-            return self._is_in_call or self._on_result()
+            return self._is_in_call or self._on_result(time_out, was_interrupted)
         number = stop.pending_signal
-        if stop.is_job_control or (number and not _is_ignored(number, _status(self._tracee))):
+        if stop.is_job_control or (number and not Signals(self._tracee).ignores(number)):
             return self._finish(result_in(self.registers))
         return self.go_on(self._next)
 
@@ -142,7 +142,7 @@ class Repair:
         self._tracee.set_registers(again)
         return True
 
-    def _on_result(self) -> bool:
+    def _on_result(self, time_out: TimeOut | None, was_interrupted: bool) -> bool:
         result = result_in(self._tracee.registers())
         if result in _INTERRUPTED:
             return self.go_on(self._next)
@@ -151,9 +151,15 @@ class Repair:
                 is_broken = bool(self._done) and result == -errno.EPIPE
                 self.has_stray_sigpipe = is_broken and self._call.is_on_socket
             return self._finish(result)
-        self._done += result
-        # Nothing tells why it ended early. If that was its own doing, the next try ends at once.
+        self._done = add_progress(self._call, self._next, self._done, result)
         with contextlib.suppress(OSError):
+            is_disturbed = was_interrupted or Signals(self._tracee).any_pending
+            if self._call.renews_time_out:
+                self.deadline = time_out.deadline if time_out else math.inf
+            # On a socket, a try that nothing disturbed has ended early for a reason of its own.
+            # Elsewhere the next try ends at once if so.
+            if self._call.is_on_socket and not is_disturbed and remainder(self._next, result):
+                return self._finish(result)
             if rest := remainder(self._call, self._done):
                 return self.go_on(rest)
         return self._finish(result)
@@ -177,12 +183,3 @@ def _can_shorten(call: Call, registers: Registers) -> bool:
         each.start <= registers.rip < each.end and each.name.startswith(("libc.", "libc-"))
         for each in parse_mappings(read_text(Path(f"/proc/{call.tid}/maps")))
     )
-
-
-def _status(tracee: Tracee) -> dict[str, str]:
-    return read_status(Path(f"/proc/{tracee.tid}"))
-
-
-def _is_ignored(number: int, status: dict[str, str]) -> bool:
-    ignored, caught = (int(status[key], 16) >> number - 1 & 1 for key in ("SigIgn", "SigCgt"))
-    return bool(ignored) or (number in _IGNORED_BY_DEFAULT and not caught)

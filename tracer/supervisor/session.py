@@ -18,6 +18,7 @@ from typing import TypeVar
 
 from tracer.supervisor.holds import Escorting, Hold, Reason
 from tracer.supervisor.loading import Loading
+from tracer.supervisor.signals import must_fault_untraced
 from tracer.supervisor.thread import Thread
 from tracer.supervisor.wakeups import Wakeups
 from tracer.target.call_numbers import SYSTEM_CALLS
@@ -82,9 +83,12 @@ class Session:
             hold.expires = time.monotonic() + steps * hold.patience
         return bool(hold)
 
-    def release(self, number: int) -> bool:
+    def release(self, number: int, for_good: bool = False) -> bool:
         """Returns whether it had lasted until now."""
         if hold := self._holds.get(number):
+            for thread in self._members(hold) if for_good else ():
+                with contextlib.suppress(ProcessLookupError):
+                    self._dismiss(thread)
             if hold.pid == self._unstarted:
                 self._unstarted = None
             self._end(hold)
@@ -217,8 +221,10 @@ class Session:
                 self._escorted.pop(tid, None)
                 continue
             # It can be killed at any moment, and is then reported again.
-            with contextlib.suppress(*_GONE):
+            try:
                 self._on_stop(thread or self._on_birth(tracee))
+            except _GONE:
+                tracee.collect()
 
     def _on_birth(self, tracee: Tracee) -> Thread:
         status = read_status(Path(f"/proc/{tracee.tid}"))
@@ -233,11 +239,16 @@ class Session:
 
     def _on_stop(self, thread: Thread) -> None:
         tracee, pid = thread.tracee, thread.pid
+        if must_fault_untraced(tracee):
+            self._dismiss(thread)
+            return
         thread.on_stop(self._wakeups.take_time_out(tracee.tid))
         stop = tracee.stop
         assert stop
         if stop.event == Event.EXEC:
-            # A thread that execs takes over the id of the main thread.
+            # A thread that execs takes over the id of the main thread. The kernel then refuses
+            # every request until the stop is collected.
+            tracee.collect()
             if (former := tracee.event_message()) != pid:
                 self._threads.pop(former, None)
             thread.loading = Loading(Process(pid)) if pid in self._escorted else None
@@ -254,6 +265,11 @@ class Session:
             tracee.collect()
         else:
             self._let_run(thread)
+
+    def _dismiss(self, thread: Thread) -> None:
+        self._escorted.pop(thread.pid, None)
+        del self._threads[thread.tracee.tid]
+        thread.resume(detach=True)
 
     def _is_held(self, thread: Thread) -> bool:
         if thread.is_at_exit and thread.pid in self._exiting:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from tracer.supervisor.loading import Loading
 from tracer.supervisor.repair import Repair, Shortening, begin_repair
+from tracer.supervisor.signals import Signals
 from tracer.supervisor.wakeups import TimeOut
 from tracer.target.ptrace import Event, Request, Stop, Tracee
 from tracer.target.x86_64 import NO_CALL, Registers
@@ -52,19 +53,22 @@ class Thread:
     def on_stop(self, time_out: TimeOut | None) -> None:
         stop, now = self.tracee.stop, time.monotonic()
         assert stop
-        self._is_interrupted = self.has_passed_exit = False
+        was_interrupted, self._is_interrupted = self._is_interrupted, False
+        self.has_passed_exit = False
         # Job control ends calls early with no ptrace too.
         if self._is_job_stopped and not stop.is_job_control:
             self._undisturbed_until = now + _SOON_SECONDS
         self._is_job_stopped = stop.is_job_control
-        if now < self._drops_sigpipe_until and stop.pending_signal == signal.SIGPIPE:
+        if (now < self._drops_sigpipe_until and stop.pending_signal == signal.SIGPIPE) or (
+            stop.pending_signal == signal.SIGSTOP and Signals(self.tracee).ignores(signal.SIGSTOP)
+        ):
             self.tracee.stop = Stop(Event.STOP, signal.SIGTRAP)
         self._drops_sigpipe_until = 0
 
         if stop.event not in (Event.NONE, Event.STOP):
             self.repair = None
         elif self.repair:
-            if not self.repair.on_stop():
+            if not self.repair.on_stop(time_out, was_interrupted):
                 self._drops_sigpipe_until = now + _SOON_SECONDS * self.repair.has_stray_sigpipe
                 self.repair = None
         elif not (stop.is_job_control or stop.is_system_call or now < self._undisturbed_until):

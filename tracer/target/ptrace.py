@@ -27,6 +27,7 @@ class Request(enum.IntEnum):
     SYSCALL = 24
     SETOPTIONS = 0x4200
     GETEVENTMSG = 0x4201
+    GETSIGINFO = 0x4202
     GETREGSET = 0x4204
     SEIZE = 0x4206
     INTERRUPT = 0x4207
@@ -64,6 +65,18 @@ class Stop:
     def pending_signal(self) -> int:
         """The signal that the thread was about to receive, which must be handed back."""
         return self.signal if self.event == Event.NONE and not self.is_system_call else 0
+
+
+class SignalOrigin(ctypes.Structure):
+    """A siginfo_t."""
+
+    _fields_ = (
+        ("before", ctypes.c_int * 2),
+        ("code", ctypes.c_int),
+        ("padding", ctypes.c_int),
+        ("pid", ctypes.c_int),
+        ("rest", ctypes.c_int * 27),
+    )
 
 
 def next_with_news() -> int | None:
@@ -142,6 +155,11 @@ class Tracee:
         message = ctypes.c_uint64()
         self.request(Request.GETEVENTMSG, ctypes.addressof(message))
         return message.value
+
+    def signal_origin(self) -> SignalOrigin:
+        origin = SignalOrigin()
+        self.request(Request.GETSIGINFO, ctypes.addressof(origin))
+        return origin
 
     def registers(self) -> Registers:
         registers = Registers()
