@@ -39,6 +39,8 @@ enum note { NOTE_ADDRESS, NOTE_SIZE, NOTE_FUNCTION, NOTE_TIME };
 BPF_F_TABLE("hash", u32, struct pending_call, calls, CAPACITY(65536, 4096), ON_DEMAND);
 /* The calls that a signal handler or a coroutine has left for a while, by their caller's frame. */
 BPF_TABLE("lru_hash", struct block_key, struct pending_call, suspended_calls, 1024);
+/* The untraced processes that may have breakpoints, and the images that they have them from. */
+BPF_TABLE("lru_hash", u32, u64, heirs, 4096);
 BPF_F_TABLE("array", u32, u64, distances, DISTANCES, BPF_F_MMAPABLE);
 
 static __always_inline u64 argument(struct pt_regs *registers, u8 offset, u64 otherwise)
@@ -365,11 +367,22 @@ int walked(void *context)
 
 int on_fork(struct bpf_raw_tracepoint_args *context)
 {
-    u64 child = context->args[1];
+    struct process *process = current_process();
+    u32 pid = bpf_get_current_pid_tgid() >> 32;
+    u64 child = context->args[1], *inherited = process ? &process->image : heirs.lookup(&pid);
+    u32 child_pid = read_u32(child + OFFSET_task_struct__tgid);
 
     /* A new process, unlike a thread, is not traced, and may have a copy of the breakpoints. */
-    if (current_process() &&
-        read_u32(child + OFFSET_task_struct__tgid) != bpf_get_current_pid_tgid() >> 32) {
+    if (child_pid == pid)
+        return 0;
+    if (inherited) {
+        u64 image = *inherited;
+
+        if (process)
+            usage_of(image);
+        heirs.update(&child_pid, &image);
+    }
+    if (process) {
         struct event fork = new_event(EVENT_FORK);
 
         fork.tid = visible_id(child);
@@ -378,10 +391,26 @@ int on_fork(struct bpf_raw_tracepoint_args *context)
     return 0;
 }
 
+/* No probe's program runs for a trap in another process than its own. */
+int on_notifier(struct bpf_raw_tracepoint_args *context)
+{
+    struct control *settings = get_control();
+    u32 pid = bpf_get_current_pid_tgid() >> 32;
+    struct heap_usage *used;
+    u64 *image;
+
+    if (settings && context->args[0] == settings->trap_notifier && (image = heirs.lookup(&pid)) &&
+        !current_process() && (used = usage.lookup(image)))
+        count_trap(used, 0);
+    return 0;
+}
+
 int on_exec(struct bpf_raw_tracepoint_args *context)
 {
     struct process *process = current_process();
+    u32 pid = bpf_get_current_pid_tgid() >> 32;
 
+    heirs.delete(&pid);
     if (process)
         announce_exec(process);
     return 0;
@@ -392,6 +421,7 @@ int on_exit(struct bpf_raw_tracepoint_args *context)
     u32 tid = bpf_get_current_pid_tgid();
 
     calls.delete(&tid);
+    heirs.delete(&tid);
     forget_thread(current_process());
     return 0;
 }

@@ -34,6 +34,8 @@ struct control {
     u64 stream_stacks;
     u64 only_failed;
     u64 untraced_children;
+    /* The function that the kernel calls for each trap of a uprobe. */
+    u64 trap_notifier;
 };
 
 enum event_type {

@@ -50,6 +50,18 @@ def test_a_target_that_was_killed():
     assert_unchecked(tracer.errors, "it has exited")
 
 
+def test_a_loss_that_is_too_young_to_be_shown():
+    with (
+        Target(build("lost.c")) as target,
+        Tracer("leaks", "--check", "--older", 60_000, "-p", target.pid) as tracer,
+    ):
+        target.proceed()
+        report = " ".join(tracer.stop(status=1).split())
+    assert "which --older leaves out" in report
+    assert "Nothing" not in report
+    assert_unchecked(tracer.errors, "too young")
+
+
 def test_a_running_wrapper_whose_child_is_older_than_the_trace():
     with Target("sh", "-c", f"{build('lost.c')}; true") as wrapper:
         result = memtrace("leaks", "--check", "-f", "-d", 0.1, "-p", wrapper.pid)

@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from harness import Target, Tracer, build, held_by, memtrace, report_of, trace_heap
+from harness import Target, Tracer, build, held_by, memtrace, report_of, trace_heap, words
 
 from tracer.session.notes import Notes
 from tracer.target.process import Process, any_thread_has
@@ -21,6 +21,15 @@ def test_a_followed_child_ends_as_it_does_untraced(how):
     untraced = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     assert float(untraced) > 0
     assert memtrace("leaks", "-f", "--", *command, timeout=20).stdout.startswith(untraced)
+
+
+def test_leak_sanitizer_still_works():
+    command = (build("pairs.c", "-fsanitize=leak"), 16, 1, 1)
+    untraced = subprocess.run(words(*command), capture_output=True, input=b"", check=False)
+    result = memtrace("leaks", "--", *command, input="")
+    assert (untraced.returncode, untraced.stderr) == (0, b"")
+    assert "fatal error" not in result.stderr
+    assert "has LeakSanitizer" in " ".join(result.stdout.split())
 
 
 def test_following_ends_cleanly_while_threads_are_in_vfork():

@@ -239,6 +239,16 @@ def test_a_saved_pointer_to_free_still_equals_free(flags):
     assert held_by(report, "call_directly")[1] == pytest.approx(1009, abs=1)
 
 
+def test_so_does_one_in_code_of_the_large_model():
+    with (
+        Target(build("saved_free.c", "-mcmodel=large", "-fPIC")) as target,
+        Tracer("leaks", "--fast", "-p", target.pid) as tracer,
+    ):
+        target.proceed("done")
+        tracer.stop()
+        target.proceed("equal")
+
+
 NAMESAKE = """
 import ctypes, mmap, os
 file = os.open("/memfd:memtrace-gate", os.O_RDONLY)

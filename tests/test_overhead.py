@@ -52,6 +52,30 @@ def test_so_is_a_followed_child():
         assert_cut_short(tracer)
 
 
+FORKS = """
+import ctypes, os
+libc = ctypes.CDLL(None)
+libc.malloc.restype = ctypes.c_void_p
+input("ready\\n")
+while True:
+    if not os.fork():
+        for _ in range(3000):
+            libc.free(ctypes.c_void_p(libc.malloc(16)))
+        os._exit(0)
+    os.wait()
+"""
+
+
+@pytest.mark.parametrize("options", [(), ("-f",)], ids=str)
+def test_so_is_a_daemon_whose_work_is_done_by_short_children(options):
+    with (
+        Target("/usr/bin/python3", "-c", FORKS) as target,
+        Tracer("leaks", *options, "-p", target.pid) as tracer,
+    ):
+        start(target)
+        assert_cut_short(tracer)
+
+
 def test_even_while_memtrace_is_suspended():
     with Target(build("pairs.c"), *ENDLESS) as target:
         original = libc_code(target.pid)

@@ -48,5 +48,7 @@ def why_unchecked(capture: Capture) -> Iterator[str]:
         process = capture.run.process(each.pid)
         if each.not_scanned and not capture.overloaded:
             yield f"{process} was not scanned for lost memory, because {each.not_scanned}"
+        elif each.young_lost_count:
+            yield f"{process} lost blocks that are too young to be shown (use --older 0)"
         elif each.allocations is None:
             yield f"the heap of {process} is known from a profile, which tells nothing of loss"

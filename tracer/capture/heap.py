@@ -122,6 +122,8 @@ class HeapActivity:
     before_exec: int | None = None
     # Seconds into the trace, if it exited or exec'd.
     ended_at: float | None = None
+    # How many of the young blocks that were recorded are lost.
+    young_lost_count: int = 0
 
 
 @dataclass(frozen=True)

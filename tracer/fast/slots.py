@@ -20,6 +20,8 @@ from tracer.target.process import Process
 
 # These take the addresses only for their own rare uses, such as transactional memory.
 _RUNTIME_LIBRARIES = ("libc.", "libc-", "libstdc++.")
+# Up to this many calls are rewritten although no other use of their slot was found.
+_MAX_PRECAUTIONS = 16
 
 
 @dataclass(frozen=True)
@@ -147,15 +149,19 @@ class Slots:
         own_code, spare = range(owner.mapping.start, owner.mapping.end), _spare_words(owner)
         for address, route in routes.items():
             place, used = bias + address, uses.get(address)
-            if not used or (address in elf.address_slots and not used.is_address_taken):
+            is_only_called = used and used.calls and not used.is_address_taken
+            # Code of the large model reads a slot in a way that cannot be found.
+            switch = next(spare, None) if used and used.calls else None
+            must_switch = used and (len(used.calls) > _MAX_PRECAUTIONS or not switch)
+            if not used or (address in elf.address_slots and is_only_called and must_switch):
                 is_lazy = resolves_as_usual and elf.is_lazy_slot(address)
                 yield _Slot(owner, route, place, place, own_code if is_lazy else range(0))
                 continue
-            if name.startswith(_RUNTIME_LIBRARIES):
+            if name.startswith(_RUNTIME_LIBRARIES) or is_only_called:
                 self.harmless.add(place)
             elif route.allocates:
                 self.bypassing.add(name)
-            if used.calls and address in elf.address_slots and (switch := next(spare, None)):
+            if switch and address in elf.address_slots:
                 yield _Slot(owner, route, place, switch, calls=[bias + at for at in used.calls])
 
 

@@ -1,9 +1,12 @@
 """Reads the kernel's tables for each traced process: while it runs, and for its report."""
 
 import functools
+import os
+import signal
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -24,6 +27,7 @@ from tracer.heap.scanning import (
 from tracer.heap.tables import NO_BLOCKS, NO_USAGE, HeapTables
 from tracer.heap.traced import TracedHeap
 from tracer.kernel.calibration import TrapCosts, trap_costs
+from tracer.kernel.maps import Records
 from tracer.kernel.tracing import Kernel
 from tracer.scan.scanner import Reachability, ScanFailed, Scanner
 from tracer.session.progress import Progress
@@ -54,6 +58,14 @@ class Accounts:
         self._options = options
         # On the kernel's clock, in nanoseconds.
         self.started_at = self.stopped_at = 0
+        self._last_origins: tuple[Records, Records] | None = None
+        self._last_levels: dict[int, Any] = {}
+
+    def stop(self) -> None:
+        """The probes stay for the scan, but what is allocated during it is not reported."""
+        self.stopped_at = time.monotonic_ns()
+        self._last_levels = {h.image: self._tables.level(h.image) for h in self._heaps.values()}
+        self._last_origins = self._tables.origins()
 
     def read_usage(self) -> None:
         usage = self._tables.usage()
@@ -87,6 +99,8 @@ class Accounts:
             # The kernel takes such a process's pages away at once, held or not.
             if self._kernel.describe(heap.process.live_folder()).is_oom_victim:
                 raise ScanFailed("the OOM killer took its memory")
+            if heap.attached_root and os.WTERMSIG(hold.wait_status) == signal.SIGKILL:
+                raise ScanFailed("it was killed, and what is killed must go at once")
             dead = finished_stack(self._stacks, heap.process, hold.threads)
             found = scanner.scan_held(hold.threads, dead)
             if not self._supervisor.renew(hold):
@@ -124,7 +138,8 @@ class Accounts:
     ) -> tuple[list[Holder], HeapActivity]:
         if not heap.ended_at and (ending := self._kernel.ending(heap.process.pid)):
             heap.ended_at = ending.time
-        now, options = heap.ended_at or self.stopped_at or time.monotonic_ns(), self._options
+        last = self.stopped_at or 2**63
+        now, options = min(heap.ended_at or time.monotonic_ns(), last), self._options
         elapsed, rate = (now - self.started_at) / 1e9, options.sample
         self.read_usage()
         if heap.go and not heap.ended_at:
@@ -133,13 +148,14 @@ class Accounts:
         blocks = heap.blocks
         if blocks is None:
             blocks = self._tables.blocks(heap.image) if heap.usage["blocks"] else NO_BLOCKS
-        origins = self._tables.origins()
+        origins = self._last_origins or self._tables.origins()
+        level = self._last_levels.get(heap.image) or self._tables.level(heap.image)
         self._kernel.dispatch()
         ledger = Ledger(heap, origins, self._stacks, self._functions, elapsed)
 
         shows_all = has_exited or heap.ended_at or heap.process.has_exited or not options.older
-        newest = 2**63 if shows_all else max(0, now - int(options.older * 1e9))
-        is_held = ~freed_unseen(self._kernel, heap, blocks)
+        newest = last if shows_all else max(0, now - int(options.older * 1e9))
+        is_held = ~freed_unseen(self._kernel, heap, blocks) & (blocks.time <= last)
         shown, young = is_held & (blocks.time <= newest), is_held & (blocks.time > newest)
         holders = ledger.heap_holders(blocks, shown, now, listed=options.list_blocks, rate=rate)
         young_scale = 1 / chance(blocks.size[young], rate) if rate else np.ones(young.sum())
@@ -153,11 +169,14 @@ class Accounts:
             self.cost(heap),
             young_bytes=round((blocks.size[young] * young_scale).sum()),
             young_count=round(young_scale.sum()),
+            young_lost_count=int(heap.reachability.lost[young].sum()) if heap.reachability else 0,
             scan=heap.reachability.scan if heap.reachability else None,
             not_scanned=heap.not_scanned if is_over else "only the final report is scanned",
-            peak=ledger.peak(self._tables.level(heap.image), self.started_at),
+            peak=ledger.peak(level, self.started_at),
             history=heap.moments(ledger.last_sample),
-            untraced_children=0 if options.follow else heap.children,
+            untraced_children=0
+            if options.follow and not heap.has_leak_sanitizer
+            else heap.children,
             go_problem=heap.go.problem if heap.go else None,
             before_exec=heap.before_exec,
             ended_at=round(elapsed, 3) if heap.ended_at or has_exited else None,

@@ -17,6 +17,7 @@ from tracer.heap.options import HeapOptions
 from tracer.heap.probes import Plan, Probes
 from tracer.heap.tables import HeapTables
 from tracer.heap.traced import TracedHeap
+from tracer.heap.untraced_children import UntracedChildren
 from tracer.kernel.tracing import Kernel
 from tracer.kernel.uprobes import detach_uprobes
 from tracer.session.notes import Notes
@@ -25,13 +26,12 @@ from tracer.supervisor.client import Supervisor
 from tracer.supervisor.holds import Hold
 from tracer.target.address_space import AddressSpace, NotReady
 from tracer.target.loader import LoadedObject, loaded_objects, require_64_bit
-from tracer.target.process import Process, Stat
+from tracer.target.process import Process
 
-# A child that has not exec'd by then is rid of the breakpoints that it inherited.
-_SWEEP_SECONDS = 0.3
 # A loader that is still at work after this long is stuck, and what it has loaded is traced.
 _LOADING_SECONDS = 2
 _RETRY_SECONDS = 0.05
+_LEAK_SANITIZER = "__lsan_do_leak_check"
 
 
 class Attachment:
@@ -54,8 +54,7 @@ class Attachment:
         self.before_exec = BeforeExec(tables, self.notes)
         # By pid: when to attach again.
         self._retries: dict[int, float] = {}
-        # By the child's pid: when to look at it, and its parent.
-        self._forks: dict[int, tuple[float, int]] = {}
+        self._children = UntracedChildren(kernel, self.heaps)
         # Closing a probe takes tens of milliseconds, during which no held process may wait.
         self._closer = ThreadPoolExecutor(8)
         # The guard takes probes off from a thread of its own.
@@ -137,10 +136,7 @@ class Attachment:
                 del self._retries[pid]
                 if retried := self.heaps.get(pid):
                     self._attach_again(retried)
-        due_forks = {child: parent for child, (due, parent) in self._forks.items() if due <= now}
-        for child in due_forks:
-            del self._forks[child]
-        for parent in {parent for child, parent in due_forks.items() if self._pays(child)}:
+        for parent in self._children.parents_to_sweep():
             with contextlib.suppress(OSError, MemtraceError, KeyError):
                 heap = self.heaps[parent]
                 if not heap.gate and not heap.is_cut_off:
@@ -156,6 +152,11 @@ class Attachment:
     ) -> None:
         process = heap.process
         process.name, heap.program = process.read_name(), objects[0].mapping.path
+        heap.has_leak_sanitizer = any(
+            table.find(_LEAK_SANITIZER)
+            for each in objects
+            for table in (each.elf.exports, *[each.elf.symbols] * (each is objects[0]))
+        )
         allocators = self._find_allocators(heap, space, objects)
         if self._options.fast and allocators:
             if not heap.gate or not heap.gate.is_mapped:
@@ -225,12 +226,6 @@ class Attachment:
                 return []
             raise
 
-    def _pays(self, child: int) -> bool:
-        with contextlib.suppress(OSError):
-            stat = Stat.read(Process(child).folder)
-            return child not in self.heaps and not (stat.has_execed or stat.is_dead)
-        return False
-
     def _enter_image(self, heap: TracedHeap, image: int, when: int) -> bool:
         """Images are numbered in order, so news of an older one is stale."""
         if image <= heap.image:
@@ -271,9 +266,11 @@ class Attachment:
 
     def _on_fork(self, record: bytes) -> None:
         event = struct.event.from_buffer_copy(record)
-        self._forks[event.tid] = time.monotonic() + _SWEEP_SECONDS, event.pid
+        self._children.add(event.tid, event.pid)
         if heap := self.heaps.get(event.pid):
             heap.children += 1
+            if heap.attached_root and not (self._options.follow or heap.gate):
+                self._children.count_traps()
 
     def _on_range(self, record: bytes) -> None:
         event = struct.range_event.from_buffer_copy(record)

@@ -1,7 +1,6 @@
 """What is done while a launched or followed process is held: at a fork, an exec and its exit."""
 
 import contextlib
-import time
 
 from tracer.capture.heap import HeapActivity, Holder
 from tracer.capture.run import ProcessInfo
@@ -51,16 +50,27 @@ class Follower:
         for hold in self._supervisor.holds():
             heap = self._heaps.get(hold.pid) or self._heaps.get(hold.parent)
             root = self._roots[hold.pid] = heap.attached_root if heap else self._root_of(hold)
-            started = time.monotonic()
-            with contextlib.suppress(ProcessLookupError, FileNotFoundError):
-                if hold.reason == Reason.EXIT:
-                    self._on_exit(hold)
-                elif not (heap and heap.is_cut_off):
-                    self._on_start(hold, root)
-            has_lasted = self._supervisor.release(hold)
+            with self._guard.charging(root):
+                with contextlib.suppress(ProcessLookupError, FileNotFoundError):
+                    if hold.reason == Reason.EXIT:
+                        self._on_exit(hold)
+                    elif not (heap and heap.is_cut_off):
+                        self._on_start(hold, root)
+                has_lasted = self.release(hold)
             self.missed += hold.reason != Reason.EXIT and not has_lasted
-            if root:
-                self._guard.charge(root, time.monotonic() - started)
+
+    def release(self, hold: Hold) -> bool:
+        """Returns whether it had lasted until now."""
+        heap = self._heaps.get(hold.pid) if hold.reason == Reason.EXEC else None
+        return self._supervisor.release(hold, for_good=bool(heap and not self.may_escort(heap)))
+
+    def may_escort(self, heap: TracedHeap) -> bool:
+        if heap.has_leak_sanitizer:
+            self._attachment.notes.add(
+                f"{heap.process} has LeakSanitizer, which fails under ptrace. So it is not scanned "
+                "as it exits, and its children are not followed."
+            )
+        return not heap.has_leak_sanitizer
 
     def _root_of(self, hold: Hold) -> Process | None:
         return self._roots.get(hold.pid) or self._roots.get(hold.parent)
@@ -113,3 +123,4 @@ class Follower:
         else:
             self._kernel.control.dropped_allocations += heap.usage["blocks"]
         self._attachment.forget(heap)
+        self._guard.settle(heap)

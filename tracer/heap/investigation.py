@@ -96,7 +96,8 @@ class HeapInvestigation(Investigation):
             self._guard.start(self._accounts.trap_costs)
         for process in attached if self._options.follow else ():
             try:
-                self._supervisor.escort(process, Escorting(True, _PATIENCE_SECONDS))
+                if self._follower.may_escort(self._heaps[process.pid]):
+                    self._supervisor.escort(process, Escorting(True, _PATIENCE_SECONDS))
             except PermissionError:
                 raise MemtraceError(
                     f"-f holds each new child with ptrace, and a debugger has {process}.",
@@ -112,7 +113,7 @@ class HeapInvestigation(Investigation):
 
     def poll(self, elapsed: float) -> None:
         if self._first_hold:
-            self._supervisor.release(self._first_hold)
+            self._follower.release(self._first_hold)
             self._first_hold = None
         self._follower.poll()
         self._kernel.dispatch()
@@ -147,7 +148,7 @@ class HeapInvestigation(Investigation):
         return f"{self._allocation_rate:,.0f} allocations/s  {format_size(outstanding)} outstanding"
 
     def stop(self) -> None:
-        self._accounts.stopped_at = time.monotonic_ns()
+        self._accounts.stop()
         self._follower.poll()
         self._follower.missed += self._supervisor.stop_escorting()
         self._supervisor.let_go()

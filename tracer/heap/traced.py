@@ -63,6 +63,8 @@ class TracedHeap:
     # Whether they were taken off because they cost too much.
     is_cut_off: bool = False
     children: int = 0
+    # That stops its own threads with ptrace at the exit, and fails if another tracer has them.
+    has_leak_sanitizer: bool = False
     usage: Usage = field(default_factory=NO_USAGE.copy)
     ranges: Ranges = field(default_factory=Ranges)
     samples: Series[Sample] = field(default_factory=lambda: Series(_FIRST_SAMPLE_SECONDS))

@@ -3,12 +3,12 @@
 import ctypes
 import functools
 import os
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from tracer.abi import struct
 from tracer.kernel.programs import Programs
+from tracer.kernel.symbols import kernel_addresses
 from tracer.target.memory import Span
 
 STEP_BYTES = 2**30
@@ -31,9 +31,8 @@ def populated_spans(folder: Path, start: int, end: int) -> Iterator[Span]:
 @functools.cache
 def _programs() -> Programs:
     programs, key = Programs(["page_tables.c"]), ctypes.c_uint32(0)
-    names = "|".join(name for name, _ in struct.page_table_symbols._fields_)
-    found = re.findall(rf"^(\w+) \w ({names})$", Path("/proc/kallsyms").read_text(), re.MULTILINE)
-    symbols = struct.page_table_symbols(**{name: int(address, 16) for address, name in found})
+    names = (name for name, _ in struct.page_table_symbols._fields_)
+    symbols = struct.page_table_symbols(**kernel_addresses(names))
     programs.maps["page_table_symbols"].set(key, symbols)
     # Under some hypervisors, the tables hold addresses of another kind.
     own = os.open("/proc/self", os.O_RDONLY | os.O_DIRECTORY)

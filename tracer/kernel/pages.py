@@ -4,7 +4,7 @@ import ctypes
 import fcntl
 import functools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -103,9 +103,17 @@ def touched_pages(
     """The address of each page that may hold what the process has written, in order."""
     found = [np.zeros(0, np.uint64)]
     with PageMap(process, checkpoint) as pagemap:
-        for mapping in filter(_may_hold_data, mappings):
-            found += pagemap.in_use(mapping.start, mapping.end, own=mapping.is_private)
+        for start, end, is_private in _joined(filter(_may_hold_data, mappings)):
+            found += pagemap.in_use(start, end, own=is_private)
     return np.concatenate(found)
+
+
+def _joined(mappings: Iterable[Mapping]) -> list[tuple[int, int, bool]]:
+    spans: list[tuple[int, int, bool]] = []
+    for each in mappings:
+        is_next = spans and spans[-1][1:] == (each.start, each.is_private)
+        spans.append((spans.pop()[0] if is_next else each.start, each.end, each.is_private))
+    return spans
 
 
 def _may_hold_data(mapping: Mapping) -> bool:

@@ -1,5 +1,6 @@
 """The first and the last sentence of a heap report. Both take the holders in their ranked order."""
 
+import re
 from collections.abc import Sequence
 
 from tracer.capture.heap import SCAN_INTERRUPTED, HeapCapture, Holder
@@ -24,7 +25,10 @@ def verdict(capture: HeapCapture, holders: Sequence[Holder]) -> str:
         )
     if any(each.not_scanned == SCAN_INTERRUPTED for each in capture.activity):
         problems.append("The scan for lost memory was interrupted.")
-    sentences = [*problems, _findings(capture, holders), *endings(capture.run)]
+    findings = _findings(capture, holders)
+    # A process's name keeps its case.
+    findings = re.sub(r"^the (?=\d+ processes)", "The ", findings)
+    sentences = [*problems, findings, *endings(capture.run)]
     if freed := [each for each in holders if each.before_exec and each.source != "mmap"]:
         who = capture.run.process(freed[0].pid) if len(capture.run.processes) > 1 else "It"
         sentences.append(
@@ -41,13 +45,17 @@ def verdict(capture: HeapCapture, holders: Sequence[Holder]) -> str:
 
 def _findings(capture: HeapCapture, holders: Sequence[Holder]) -> str:
     subject, span = subject_of(capture.run), format_duration(capture.run.duration)
+    if not any(each.lost_count for each in holders) and (
+        young := sum(each.young_lost_count for each in capture.activity)
+    ):
+        return (
+            f"{subject} lost {'at least ' * bool(capture.sample)}{counted(young, 'block')} in the "
+            f"last {format_duration(capture.older)} of the trace, which --older leaves out."
+        )
     if not holders:
         if not any(each.allocations for each in capture.activity):
             return f"Saw no allocation by {subject} in {span}, so this says nothing about leaks."
-        return (
-            f"Nothing that {subject} allocated in {span} is still "
-            f"held{', but for what is suppressed' * bool(capture.suppressed)}."
-        )
+        return f"Nothing that {subject} allocated in {span} is still held{_but_for(capture)}."
 
     heap = [each for each in holders if each.source != "mmap"] or holders
     lost = [each for each in holders if each.lost_count]
@@ -62,7 +70,9 @@ def _findings(capture: HeapCapture, holders: Sequence[Holder]) -> str:
             f"{subject} lost {least}{total} in {span}, {_whence(capture, lost)}.{rate}"
         )
     elif all(each.lost_count == 0 for each in heap):
-        sentences.append(f"Nothing is {'provably ' * is_lower_bound}lost in {subject}.")
+        sentences.append(
+            f"Nothing is {'provably ' * is_lower_bound}lost in {subject}{_but_for_sizes(capture)}."
+        )
     if growing:
         kept = "is kept, and " if growing[0].lost_count == 0 else ""
         owner = "" if sentences else f" of {subject}"
@@ -96,6 +106,9 @@ def advice(capture: HeapCapture, holders: Sequence[Holder]) -> str:
         )
     if unread := next((each for each in capture.activity if each.go_problem), None):
         return f"sudo memtrace rss --stacks -p {unread.pid}, which works without Go's profile."
+    is_lost = any(each.lost_count for each in holders)
+    if not is_lost and any(each.young_lost_count for each in capture.activity):
+        return "trace again with --older 0, to see where they are from."
     if not holders:
         if any(each.allocations for each in capture.activity):
             return "trace for longer, while the process does the work that makes it grow."
@@ -112,6 +125,19 @@ def advice(capture: HeapCapture, holders: Sequence[Holder]) -> str:
         return f"free what {caller_of(first)} allocates: no pointer to it is left."
     holder = f" It is kept by {first.held_by}." if first.held_by else ""
     return f"find out why what {caller_of(first)} allocates is never released.{holder}"
+
+
+def _but_for(capture: HeapCapture) -> str:
+    parts = ["what is suppressed"] * bool(capture.suppressed)
+    if young := sum(each.young_bytes for each in capture.activity):
+        parts.append(f"{format_size(young)} from the last {format_duration(capture.older)}")
+    but = f", but for {' and '.join(parts)}" if parts else ""
+    return but + _but_for_sizes(capture) + ", as far as sampling shows" * bool(capture.sample)
+
+
+def _but_for_sizes(capture: HeapCapture) -> str:
+    is_limited = capture.min_size or capture.max_size is not None
+    return ", among blocks of the sizes that were traced" if is_limited else ""
 
 
 def _rate(holders: Sequence[Holder], template: str) -> str:

@@ -79,9 +79,9 @@ class Supervisor:
         """Returns whether it has lasted until now."""
         return self._call(Session.renew, hold.number)
 
-    def release(self, hold: Hold) -> bool:
+    def release(self, hold: Hold, *, for_good: bool = False) -> bool:
         """Returns whether it had lasted until now."""
-        return self._call(Session.release, hold.number)
+        return self._call(Session.release, hold.number, for_good)
 
     def run_on(self, hold: Hold, tid: int, job: Callable[[Tracee], T]) -> T:
         """Runs a job that can be pickled, in the supervisor. Raises TooSlow if the hold is over."""
