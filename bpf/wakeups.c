@@ -5,6 +5,9 @@
 
 #define JOBCTL_TRAP_STOP (1 << 19)
 #define KERNEL_STACK_BYTES 16384
+#define ICANON 2
+#define VTIME 5
+#define VMIN 6
 #define SIG_DFL 0
 #define SIG_IGN 1
 #define SIGNAL_QUEUED 0
@@ -142,5 +145,31 @@ int on_call_return(struct bpf_raw_tracepoint_args *context)
         if (ignores(bpf_get_current_task(), number))
             bpf_send_signal_thread(number);
     }
+    return 0;
+}
+
+/* How many bytes a read waits for, from descriptor args[1] of the task whose /proc folder is open
+ * as args[0]. To get a copy of a socket and ask it would move the socket to another cgroup.
+ */
+int ask_socket_minimum(struct bpf_raw_tracepoint_args *context)
+{
+    u64 file = file_at(task_of_folder(context->args[0]), context->args[1]);
+    u64 socket = read_u64(file + OFFSET_file__private_data);
+
+    return read_u32(read_u64(socket + OFFSET_socket__sk) + OFFSET_sock__sk_rcvlowat);
+}
+
+/* The same for a terminal, unless it reads lines or has a timer between bytes. */
+int ask_terminal_minimum(struct bpf_raw_tracepoint_args *context)
+{
+#if HAS(OFFSET_tty_file_private__tty)
+    u64 file = file_at(task_of_folder(context->args[0]), context->args[1]);
+    u64 terminal = read_u64(read_u64(file + OFFSET_file__private_data) + OFFSET_tty_file_private__tty);
+    u64 mode = terminal + OFFSET_tty_struct__termios;
+    u64 characters = read_u64(mode + OFFSET_ktermios__c_cc);
+
+    if (!(read_u32(mode + OFFSET_ktermios__c_lflag) & ICANON) && !(u8)(characters >> 8 * VTIME))
+        return (u8)(characters >> 8 * VMIN);
+#endif
     return 0;
 }

@@ -13,7 +13,8 @@ from tracer.supervisor.client import Supervisor
 from tracer.target.loader import loaded_objects
 from tracer.target.process import Process, any_thread_has
 
-SECONDS = 2.5
+# Past this, the kernel itself rounds the time-out of a socket up by as much as 256 ms.
+SECONDS = 2
 MAX_STRETCH = 0.1
 
 

@@ -385,22 +385,33 @@ CASE(read_inotify)
     return TIMED(read(watch, (char[256]){0}, 256));
 }
 
-CASE(read_terminal_timed)
+static int raw_terminal(int least, int tenths)
 {
-    int master = posix_openpt(O_RDWR | O_NOCTTY);
     struct termios mode;
 
-    unlockpt(master);
-
-    int terminal = ioctl(master, TIOCGPTPEER, O_RDWR | O_NOCTTY);
-
-    tcgetattr(terminal, &mode);
+    ends[1] = posix_openpt(O_RDWR | O_NOCTTY);
+    unlockpt(ends[1]);
+    ends[0] = ioctl(ends[1], TIOCGPTPEER, O_RDWR | O_NOCTTY);
+    tcgetattr(ends[0], &mode);
     cfmakeraw(&mode);
-    mode.c_cc[VMIN] = 0;
-    mode.c_cc[VTIME] = wait_ms / 100;
-    tcsetattr(terminal, TCSANOW, &mode);
-    return TIMED(read(terminal, &(char){0}, 1));
+    mode.c_cc[VMIN] = least;
+    mode.c_cc[VTIME] = tenths;
+    tcsetattr(ends[0], TCSANOW, &mode);
+    return ends[0];
 }
+
+static int with_low_water(int socket, int least)
+{
+    setsockopt(socket, SOL_SOCKET, SO_RCVLOWAT, &least, sizeof least);
+    return socket;
+}
+
+#define HALF_FED(open) (open, write(ends[1], pattern, 20), LATER(write(ends[1], pattern, 20)), ends[0])
+
+SIMPLE(read_terminal_timed, raw_terminal(0, wait_ms / 100), read(fd, &(char){0}, 1))
+SIMPLE(read_terminal_least, HALF_FED(raw_terminal(40, 0)), read(fd, (char[50]){0}, 50))
+SIMPLE(read_low_water, HALF_FED(with_low_water(stream(), 40)), read(fd, (char[50]){0}, 50))
+SIMPLE(recv_low_water, HALF_FED(with_low_water(stream(), 40)), recv(fd, (char[50]){0}, 50, 0))
 
 CASE(flock)
 {

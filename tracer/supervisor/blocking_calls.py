@@ -6,6 +6,7 @@ when they have moved only a part of their data, although no handler has run.
 
 import contextlib
 import errno
+import itertools
 import os
 import re
 import socket
@@ -44,10 +45,12 @@ class Call:
     tid: int
     name: str
     arguments: tuple[int, ...]
+    # For a read: how many bytes it waits for, if that is known.
+    least: int = 0
 
     def with_arguments(self, name: str, *first: int) -> "Call":
         rest = self.arguments[len(first) :] if name == self.name else (0,) * (6 - len(first))
-        return Call(self.tid, name, (*first, *rest))
+        return Call(self.tid, name, (*first, *rest), self.least)
 
     def read(self, address: int, layout: str) -> tuple[int, ...]:
         with Path(f"/proc/{self.tid}/mem").open("rb", buffering=0) as memory:
@@ -64,6 +67,14 @@ class Call:
         with contextlib.suppress(OSError):
             return str(self.file.readlink()).startswith("socket:")
         return False
+
+    @property
+    def is_on_terminal(self) -> bool:
+        return str(self.file.readlink()).startswith(("/dev/tty", "/dev/pts/"))
+
+    @property
+    def reads(self) -> bool:
+        return self.name in ("read", "readv", "recvfrom", "recvmsg")
 
     @property
     def renews_time_out(self) -> bool:
@@ -117,8 +128,7 @@ def result_at_time_out(call: Call) -> int | None:
     if call.is_on_socket:
         return -errno.EAGAIN
     # A terminal with VTIME gives no bytes.
-    is_terminal = str(call.file.readlink()).startswith(("/dev/tty", "/dev/pts/"))
-    return 0 if is_terminal and call.name in _READS else None
+    return 0 if call.is_on_terminal and call.name in _READS else None
 
 
 def remainder(call: Call, done: int) -> Call | None:
@@ -148,6 +158,10 @@ def remainder(call: Call, done: int) -> Call | None:
         rest = _next_piece(call, "write", buffers, done)
         # No signal but a fatal one ends a write to a file.
         return rest if rest and call.may_block and not call.file.is_file() else None
+    if name in ("read", "readv") and done < call.least:
+        buffers = [(second, third)] if name == "read" else _vector(call, second, third)
+        waits = call.may_block and (call.is_on_terminal or call.is_on_stream)
+        return _next_piece(call, "read", _first(buffers, call.least), done) if waits else None
     if name == "read" and done < third and (status := call.file.stat()):
         is_endless = stat.S_ISCHR(status.st_mode) and os.major(status.st_rdev) == _MEMORY_DEVICES
         if is_endless and call.file.readlink().name in ("zero", "random", "urandom"):
@@ -184,10 +198,12 @@ def _socket_remainder(call: Call, done: int) -> Call | None:
         if done >= min(third % 2**32, _IOV_MAX) or flags & socket.MSG_PEEK:
             return None
         return call.with_arguments(name, descriptor, last + _MMSGHDR_BYTES, third - done)
-    if (receives and not flags & socket.MSG_WAITALL) or not call.is_on_stream:
+    is_whole = not receives or flags & socket.MSG_WAITALL
+    if not (is_whole or done < call.least) or not call.is_on_stream:
         return None
     plain = "recvfrom" if receives else "sendto"
     buffers = [(second, third)] if name == plain else _vector(call, *call.read(second, "16xQQ"))
+    buffers = buffers if is_whole else _first(buffers, call.least)
     if receives and flags & socket.MSG_PEEK:
         return call if done < sum(size for _, size in buffers) else None
     if name != plain and _is_filtered(call):
@@ -203,6 +219,14 @@ def _is_filtered(call: Call) -> bool:
 def _vector(call: Call, address: int, count: int) -> list[tuple[int, int]]:
     words = call.read(address, f"{2 * min(count % 2**32, _IOV_MAX)}Q")
     return list(zip(words[::2], words[1::2], strict=True))
+
+
+def _first(buffers: list[tuple[int, int]], total: int) -> list[tuple[int, int]]:
+    before = itertools.accumulate((size for _, size in buffers), initial=0)
+    return [
+        (address, max(0, min(size, total - used)))
+        for (address, size), used in zip(buffers, before, strict=False)
+    ]
 
 
 def _next_piece(

@@ -10,12 +10,12 @@ import math
 import signal
 import struct
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tracer.supervisor.blocking_calls import Call, add_progress, remainder, result_at_time_out
 from tracer.supervisor.signals import Signals
-from tracer.supervisor.wakeups import TimeOut
+from tracer.supervisor.wakeups import TimeOut, Wakeups
 from tracer.target.address_space import AddressSpace
 from tracer.target.call_numbers import CALL_NAMES, SYSTEM_CALLS
 from tracer.target.mappings import parse_mappings
@@ -40,7 +40,9 @@ def result_in(registers: Registers) -> int:
     return int(registers.rax - (registers.rax >> 63 << 64))
 
 
-def begin_repair(tracee: Tracee, time_out: TimeOut | None) -> "Repair | Shortening | None":
+def begin_repair(
+    tracee: Tracee, time_out: TimeOut | None, wakeups: Wakeups
+) -> "Repair | Shortening | None":
     """For each stop that is no system call's. Returns what is left to do, if anything."""
     assert tracee.stop
     registers, number = tracee.registers(), tracee.stop.pending_signal
@@ -53,6 +55,8 @@ def begin_repair(tracee: Tracee, time_out: TimeOut | None) -> "Repair | Shorteni
     call = Call(tracee.tid, name, tuple(getattr(registers, each) for each in CALL_ARGUMENTS))
     rest, at_time_out = None, None
     with contextlib.suppress(OSError):
+        if result > 0 or time_out:
+            call = replace(call, least=wakeups.least_read(call))
         rest = remainder(call, result) if result > 0 else call
         if time_out:
             has_time_left = name in _TIME_LEFT_AT and result == _RESTARTED_UNLESS_HANDLED

@@ -242,7 +242,7 @@ class Session:
         if must_fault_untraced(tracee):
             self._dismiss(thread)
             return
-        thread.on_stop(self._wakeups.take_time_out(tracee.tid))
+        thread.on_stop(self._wakeups)
         stop = tracee.stop
         assert stop
         if stop.event == Event.EXEC:

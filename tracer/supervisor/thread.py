@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tracer.supervisor.loading import Loading
 from tracer.supervisor.repair import Repair, Shortening, begin_repair
 from tracer.supervisor.signals import Signals
-from tracer.supervisor.wakeups import TimeOut
+from tracer.supervisor.wakeups import Wakeups
 from tracer.target.ptrace import Event, Request, Stop, Tracee
 from tracer.target.x86_64 import NO_CALL, Registers
 
@@ -50,7 +50,8 @@ class Thread:
         self._is_interrupted = True
         self.tracee.interrupt()
 
-    def on_stop(self, time_out: TimeOut | None) -> None:
+    def on_stop(self, wakeups: Wakeups) -> None:
+        time_out = wakeups.take_time_out(self.tracee.tid)
         stop, now = self.tracee.stop, time.monotonic()
         assert stop
         was_interrupted, self._is_interrupted = self._is_interrupted, False
@@ -72,7 +73,7 @@ class Thread:
                 self._drops_sigpipe_until = now + _SOON_SECONDS * self.repair.has_stray_sigpipe
                 self.repair = None
         elif not (stop.is_job_control or stop.is_system_call or now < self._undisturbed_until):
-            if isinstance(found := begin_repair(self.tracee, time_out), Shortening):
+            if isinstance(found := begin_repair(self.tracee, time_out, wakeups), Shortening):
                 self._shortening = found
             else:
                 self.repair = found

@@ -1,11 +1,13 @@
 """What the kernel knows about a sleep that ptrace has cut short. bpf/wakeups.c notes it."""
 
 import ctypes
+import os
 import time
 from dataclasses import dataclass
 
 from tracer.abi import struct
-from tracer.kernel.programs import Programs
+from tracer.kernel.programs import TRACEPOINT, Programs
+from tracer.supervisor.blocking_calls import Call
 
 # Its resolution is one tick of the kernel's clock.
 _CLOCK_MONOTONIC_COARSE = 6
@@ -24,6 +26,9 @@ class Wakeups:
         self._programs = Programs(["wakeups.c"])
         self._programs.run("note_supervisor")
         self._watches_threads = False
+        # Loading takes too long for a pause.
+        for kind in ("socket", "terminal"):
+            self._programs.load(f"ask_{kind}_minimum", TRACEPOINT)
 
     def watch(self) -> None:
         for tracepoint in ("hrtimer_cancel", "timer_cancel"):
@@ -39,6 +44,17 @@ class Wakeups:
     def stop_watching(self) -> None:
         self._watches_threads = False
         self._programs.detach()
+
+    def least_read(self, call: Call) -> int:
+        """How many bytes it waits for, by SO_RCVLOWAT or a terminal's VMIN."""
+        if not call.reads or not (call.is_on_socket or call.is_on_terminal):
+            return 0
+        name = "ask_socket_minimum" if call.is_on_socket else "ask_terminal_minimum"
+        folder = os.open(f"/proc/{call.tid}", os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            return self._programs.run(name, folder, call.arguments[0] % 2**32)
+        finally:
+            os.close(folder)
 
     def take_time_out(self, tid: int) -> TimeOut | None:
         table, key = self._programs.maps["time_outs"], ctypes.c_uint32(tid)
