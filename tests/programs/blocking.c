@@ -72,7 +72,9 @@ static long end(long result)
 
 #define TIMED(call) (begin(), end(call))
 
-/* A child does this when the time is up. It takes no lock, so it is safe after a fork. */
+/* A child does this when the time is up. It takes no lock, so it is safe after a fork. It exits
+ * only later, since -f holds each exit, and those that are waited for would queue behind the rest.
+ */
 static volatile double *start_time;
 #define LATER(...)                                                       \
     ({                                                                   \
@@ -81,6 +83,7 @@ static volatile double *start_time;
             while (!*start_time || seconds() < *start_time + wait_ms / 1e3) \
                 usleep(10000);                                           \
             __VA_ARGS__;                                                 \
+            usleep(200000);                                              \
             _exit(0);                                                    \
         }                                                                \
         child;                                                           \
@@ -295,8 +298,8 @@ SIMPLE(connect_timed, listener(); connected(socket(AF_UNIX, SOCK_STREAM, 0));
        with_time_outs(socket(AF_UNIX, SOCK_STREAM, 0)), connected(fd))
 SIMPLE(connect, int l = listener(); connected(socket(AF_UNIX, SOCK_STREAM, 0));
        LATER(accept(l, NULL, NULL)); socket(AF_UNIX, SOCK_STREAM, 0), connected(fd))
-SIMPLE(wait4, LATER(), wait4(fd, NULL, 0, NULL) == fd)
-SIMPLE(waitid, LATER(), waitid(P_PID, fd, &(siginfo_t){0}, WEXITED))
+SIMPLE(wait4, LATER(_exit(0)), wait4(fd, NULL, 0, NULL) == fd)
+SIMPLE(waitid, LATER(_exit(0)), waitid(P_PID, fd, &(siginfo_t){0}, WEXITED))
 SIMPLE(epoll_wait, epoll_create1(0), epoll_wait(fd, EVENT, 1, wait_ms))
 SIMPLE(epoll_pwait, epoll_create1(0), epoll_pwait(fd, EVENT, 1, wait_ms, &(sigset_t){0}))
 SIMPLE(epoll_pwait2, epoll_create1(0), syscall(SYS_epoll_pwait2, fd, EVENT, 1, SPAN, NULL, 8))
