@@ -164,3 +164,26 @@ def test_the_json_of_a_killed_target_says_so():
         target.proceed()
         target.process.wait()
         assert json.loads(tracer.wait())["processes"][0]["ending"] == "was killed by SIGKILL"
+
+
+def test_a_killed_child_of_a_daemon_goes_with_no_scan_and_keeps_its_figures():
+    script = 'echo ready; read line; "$@"; echo gone; read line'
+    with (
+        Target("sh", "-c", script, "-", build("grower.c"), 0.1, "kill") as target,
+        Tracer("leaks", "--json", "-f", "-p", target.pid) as tracer,
+    ):
+        target.proceed("ready")
+        target.proceed("gone")
+        report = tracer.report()
+    assert held_by(report, "handle")[:2] == (10 * BLOCK, 10)
+    (child,) = (each for each in report["activity"] if each["pid"] != target.pid)
+    assert "it was killed" in child["not_scanned"]
+
+
+def test_what_is_allocated_during_the_scan_is_not_reported():
+    with Target(build("grower.c"), 30, "kill") as target:
+        print(file=target.process.stdin, flush=True)
+        report = report_of("leaks", "-a", "-o", 0, "-d", 1, "-p", target.pid)
+    (stack,) = stacks_with(report, "handle")
+    assert min(block["age"] for block in stack["blocks"]) >= 0
+    assert report["activity"][0]["peak"]["bytes"] <= stack["bytes"] + BLOCK

@@ -46,7 +46,7 @@ def process_facts(capture: HeapCapture, activity: HeapActivity, holders: Sequenc
         rows.append(
             (
                 "Cost",
-                f"about {format_duration(activity.cost_seconds)} of its time, {share:.1%} of a CPU",
+                f"about {format_duration(activity.cost_seconds)} in probes, {share:.1%} of a CPU",
             )
         )
     if activity.scan:
