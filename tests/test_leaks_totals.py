@@ -66,7 +66,7 @@ def test_totals_equal_valgrinds(command):
 def test_threads_that_free_each_others_blocks():
     with (
         Target(build("threads.c")) as target,
-        Tracer("leaks", "--json", "-o", 0, "-p", target.pid) as tracer,
+        Tracer("leaks", "--json", "--max-overhead", "off", "-o", 0, "-p", target.pid) as tracer,
     ):
         expected = (float(target.proceed()), float(target.line()))
         report = tracer.report()

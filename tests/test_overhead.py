@@ -128,6 +128,7 @@ def test_the_guard_trips_within_a_second(cpu):
 def test_the_guard_spares_what_is_light_or_brief():
     assert first_trip(0.5, lambda now: 0.45) is None
     assert first_trip(0.5, lambda now: 10 < now <= 10.5) is None
+    assert first_trip(0.5, lambda now: 4 * (10 < now <= 10.5)) is None
     assert first_trip(0.5, lambda now: now % 3 < 0.4) is None
     assert first_trip(float("inf"), lambda now: 2) is None
 

@@ -6,7 +6,6 @@ import signal
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -27,7 +26,6 @@ from tracer.heap.scanning import (
 from tracer.heap.tables import NO_BLOCKS, NO_USAGE, HeapTables
 from tracer.heap.traced import TracedHeap
 from tracer.kernel.calibration import TrapCosts, trap_costs
-from tracer.kernel.maps import Records
 from tracer.kernel.tracing import Kernel
 from tracer.scan.scanner import Reachability, ScanFailed, Scanner
 from tracer.session.progress import Progress
@@ -58,14 +56,6 @@ class Accounts:
         self._options = options
         # On the kernel's clock, in nanoseconds.
         self.started_at = self.stopped_at = 0
-        self._last_origins: tuple[Records, Records] | None = None
-        self._last_levels: dict[int, Any] = {}
-
-    def stop(self) -> None:
-        """The probes stay for the scan, but what is allocated during it is not reported."""
-        self.stopped_at = time.monotonic_ns()
-        self._last_levels = {h.image: self._tables.level(h.image) for h in self._heaps.values()}
-        self._last_origins = self._tables.origins()
 
     def read_usage(self) -> None:
         usage = self._tables.usage()
@@ -138,24 +128,24 @@ class Accounts:
     ) -> tuple[list[Holder], HeapActivity]:
         if not heap.ended_at and (ending := self._kernel.ending(heap.process.pid)):
             heap.ended_at = ending.time
-        last = self.stopped_at or 2**63
-        now, options = min(heap.ended_at or time.monotonic_ns(), last), self._options
+        now = min(filter(None, (heap.ended_at, self.stopped_at, time.monotonic_ns())))
+        options = self._options
         elapsed, rate = (now - self.started_at) / 1e9, options.sample
         self.read_usage()
         if heap.go and not heap.ended_at:
             heap.go.read(elapsed)
         go = heap.go if heap.go and not heap.go.problem else None
+        # The probes stay for a scan, but what is allocated during it is not reported.
         blocks = heap.blocks
         if blocks is None:
             blocks = self._tables.blocks(heap.image) if heap.usage["blocks"] else NO_BLOCKS
-        origins = self._last_origins or self._tables.origins()
-        level = self._last_levels.get(heap.image) or self._tables.level(heap.image)
+        totals = heap.totals or self._tables.totals(heap.image)
         self._kernel.dispatch()
-        ledger = Ledger(heap, origins, self._stacks, self._functions, elapsed)
+        ledger = Ledger(heap, totals.origins, self._stacks, self._functions, elapsed)
 
         shows_all = has_exited or heap.ended_at or heap.process.has_exited or not options.older
-        newest = last if shows_all else max(0, now - int(options.older * 1e9))
-        is_held = ~freed_unseen(self._kernel, heap, blocks) & (blocks.time <= last)
+        newest = totals.time if shows_all else max(0, now - int(options.older * 1e9))
+        is_held = ~freed_unseen(self._kernel, heap, blocks)
         shown, young = is_held & (blocks.time <= newest), is_held & (blocks.time > newest)
         holders = ledger.heap_holders(blocks, shown, now, listed=options.list_blocks, rate=rate)
         young_scale = 1 / chance(blocks.size[young], rate) if rate else np.ones(young.sum())
@@ -172,7 +162,7 @@ class Accounts:
             young_lost_count=int(heap.reachability.lost[young].sum()) if heap.reachability else 0,
             scan=heap.reachability.scan if heap.reachability else None,
             not_scanned=heap.not_scanned if is_over else "only the final report is scanned",
-            peak=ledger.peak(level, self.started_at),
+            peak=ledger.peak(totals.level, self.started_at),
             history=heap.moments(ledger.last_sample),
             untraced_children=0
             if options.follow and not heap.has_leak_sanitizer

@@ -148,7 +148,7 @@ class HeapInvestigation(Investigation):
         return f"{self._allocation_rate:,.0f} allocations/s  {format_size(outstanding)} outstanding"
 
     def stop(self) -> None:
-        self._accounts.stop()
+        self._accounts.stopped_at = time.monotonic_ns()
         self._follower.poll()
         self._follower.missed += self._supervisor.stop_escorting()
         self._supervisor.let_go()

@@ -8,6 +8,8 @@ from tracer.kernel.calibration import TrapCosts
 
 # The cost is too high if every moment of one span is over the limit, or the mean of a long one.
 _MOMENT_SECONDS, _SPAN_SECONDS, _LONG_SPAN_SECONDS = 0.2, 0.55, 5
+# A burst that is over still weighs on the moment after it.
+_LAST_SECONDS = 0.05
 # A process that pays less than this share of a CPU waits for the CPU for other reasons.
 _LEAST_COST = 0.02
 
@@ -54,7 +56,7 @@ class OverheadGuard:
             self._over_since = None
         elif self._over_since is None:
             self._over_since = now
-        elif now - self._over_since >= _SPAN_SECONDS:
+        elif now - self._over_since >= _SPAN_SECONDS and self._share(_LAST_SECONDS) > self._limit:
             return self._share(_SPAN_SECONDS)
         is_long = now - self._times[0] >= _LONG_SPAN_SECONDS
         mean = self._share(_LONG_SPAN_SECONDS) if is_long else 0

@@ -38,8 +38,9 @@ class BlockTable:
 
     def read(self, before: int, checkpoint: Checkpoint) -> tuple[Words, Words, Flags]:
         blocks = self._tables.blocks(self._heap.image, checkpoint)
+        self._heap.blocks, self._heap.totals = blocks, self._tables.totals(self._heap.image)
         self.blocks = blocks = blocks.where(blocks.time <= before)
-        keys, origins = self._tables.origins()
+        keys, origins = self._heap.totals.origins
         foreign = keys[~self._is_glibc[origins["function"]] & (origins["bytes"] > 0)]
         return blocks.address, blocks.size, ~np.isin(blocks.origin, foreign)
 

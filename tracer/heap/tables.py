@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from itertools import chain, takewhile
@@ -46,6 +47,15 @@ class Blocks:
 
 
 NO_BLOCKS = Blocks(*[np.zeros(0, np.uint64)] * 4)
+
+
+@dataclass(frozen=True)
+class Totals:
+    """The kernel's origins and one image's struct heap_level, at one time."""
+
+    origins: tuple[Records, Records]
+    level: Any
+    time: int
 
 
 class HeapTables:
@@ -112,6 +122,9 @@ class HeapTables:
             self._maps["levels"].get(ctypes.c_uint64(image), struct.heap_level)
             or struct.heap_level()
         )
+
+    def totals(self, image: int) -> Totals:
+        return Totals(self.origins(), self.level(image), time.monotonic_ns())
 
     def usage(self) -> dict[int, Usage]:
         """By image, summed over the CPUs."""

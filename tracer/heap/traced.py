@@ -13,7 +13,7 @@ from tracer.fast.gate import Gate
 from tracer.golang.heap import GoHeap
 from tracer.heap.probes import NO_PLAN, Plan
 from tracer.heap.ranges import Ranges
-from tracer.heap.tables import NO_USAGE, Blocks, Usage
+from tracer.heap.tables import NO_USAGE, Blocks, Totals, Usage
 from tracer.kernel.maps import Records
 from tracer.scan.scanner import Reachability
 from tracer.target.loader import LoadedObject
@@ -70,6 +70,7 @@ class TracedHeap:
     samples: Series[Sample] = field(default_factory=lambda: Series(_FIRST_SAMPLE_SECONDS))
     # Set by the scan, with the blocks that it judged.
     blocks: Blocks | None = None
+    totals: Totals | None = None
     reachability: Reachability | None = None
     not_scanned: str | None = None
     # Set once the process has been reported on for the last time.
@@ -87,6 +88,7 @@ class TracedHeap:
         self.image, self.entered_at, self.ended_at = image, when, 0
         self.ranges, self.complete_since, self.go = Ranges(), 0, None
         self.samples = Series(_FIRST_SAMPLE_SECONDS)
+        self.blocks = self.totals = self.reachability = None
 
     def sample(self, keys: Records, origins: Records) -> Sample:
         """Takes all of the kernel's origins."""
