@@ -148,15 +148,25 @@ int on_call_return(struct bpf_raw_tracepoint_args *context)
     return 0;
 }
 
-/* How many bytes a read waits for, from descriptor args[1] of the task whose /proc folder is open
- * as args[0]. To get a copy of a socket and ask it would move the socket to another cgroup.
+/* At descriptor args[1] of the task whose /proc folder is open as args[0]. To get a copy of the
+ * socket and ask it would move it to another cgroup.
  */
-int ask_socket_minimum(struct bpf_raw_tracepoint_args *context)
+static __always_inline u64 asked_socket(struct bpf_raw_tracepoint_args *context)
 {
     u64 file = file_at(task_of_folder(context->args[0]), context->args[1]);
-    u64 socket = read_u64(file + OFFSET_file__private_data);
 
-    return read_u32(read_u64(socket + OFFSET_socket__sk) + OFFSET_sock__sk_rcvlowat);
+    return read_u64(read_u64(file + OFFSET_file__private_data) + OFFSET_socket__sk);
+}
+
+int ask_peek_offset(struct bpf_raw_tracepoint_args *context)
+{
+    return (int)read_u32(asked_socket(context) + OFFSET_sock__sk_peek_off) >= 0;
+}
+
+/* How many bytes a read waits for. */
+int ask_socket_minimum(struct bpf_raw_tracepoint_args *context)
+{
+    return read_u32(asked_socket(context) + OFFSET_sock__sk_rcvlowat);
 }
 
 /* The same for a terminal, unless it reads lines or has a timer between bytes. */

@@ -62,6 +62,15 @@ def test_a_loss_that_is_too_young_to_be_shown():
     assert_unchecked(tracer.errors, "too young")
 
 
+@pytest.mark.parametrize("older", [100, 60_000])
+def test_a_suppressed_leak_that_goes_on_passes(tmp_path, older):
+    (rules := tmp_path / "rules").write_text("leak:handle\n")
+    with Target(build("grower.c"), 30, "kill") as target:
+        print(file=target.process.stdin, flush=True)
+        options = ("--check", "--suppress", rules, "-o", older, "-d", 0.5)
+        assert memtrace("leaks", *options, "-p", target.pid).returncode == 0
+
+
 def test_a_running_wrapper_whose_child_is_older_than_the_trace():
     with Target("sh", "-c", f"{build('lost.c')}; true") as wrapper:
         result = memtrace("leaks", "--check", "-f", "-d", 0.1, "-p", wrapper.pid)

@@ -23,10 +23,11 @@ def test_a_followed_child_ends_as_it_does_untraced(how):
     assert memtrace("leaks", "-f", "--", *command, timeout=20).stdout.startswith(untraced)
 
 
-def test_leak_sanitizer_still_works():
-    command = (build("pairs.c", "-fsanitize=leak"), 16, 1, 1)
+@pytest.mark.parametrize("wrapper", [(), ("sh", "-c", '"$@"; sleep 0.3', "-")], ids=len)
+def test_leak_sanitizer_still_works(wrapper):
+    command = (*wrapper, build("pairs.c", "-fsanitize=leak"), 16, 1, 1)
     untraced = subprocess.run(words(*command), capture_output=True, input=b"", check=False)
-    result = memtrace("leaks", "--", *command, input="")
+    result = memtrace("leaks", "-f", "--", *command, input="")
     assert (untraced.returncode, untraced.stderr) == (0, b"")
     assert "fatal error" not in result.stderr
     assert "has LeakSanitizer" in " ".join(result.stdout.split())

@@ -414,6 +414,10 @@ static int with_low_water(int socket, int least)
 SIMPLE(read_terminal_timed, raw_terminal(0, wait_ms / 100), read(fd, &(char){0}, 1))
 SIMPLE(read_terminal_least, HALF_FED(raw_terminal(40, 0)), read(fd, (char[50]){0}, 50))
 SIMPLE(read_low_water, HALF_FED(with_low_water(stream(), 40)), read(fd, (char[50]){0}, 50))
+SIMPLE(peek_from_offset,
+       HALF_FED((setsockopt(stream(), SOL_SOCKET, SO_PEEK_OFF, &(int){0}, sizeof(int)))),
+       (recv(fd, (char[50]){0}, 20, MSG_PEEK), recv(fd, (char[50]){0}, 50, MSG_PEEK)))
+SIMPLE(writev_part_timed, with_time_outs(stream()), writev(fd, PARTS, 4))
 SIMPLE(recv_low_water, HALF_FED(with_low_water(stream(), 40)), recv(fd, (char[50]){0}, 50, 0))
 
 CASE(flock)

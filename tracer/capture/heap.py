@@ -122,7 +122,7 @@ class HeapActivity:
     before_exec: int | None = None
     # Seconds into the trace, if it exited or exec'd.
     ended_at: float | None = None
-    # How many of the young blocks that were recorded are lost.
+    # How many recorded blocks are lost, of stacks whose lost blocks are all young.
     young_lost_count: int = 0
 
 

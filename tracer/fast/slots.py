@@ -149,11 +149,12 @@ class Slots:
         own_code, spare = range(owner.mapping.start, owner.mapping.end), _spare_words(owner)
         for address, route in routes.items():
             place, used = bias + address, uses.get(address)
-            is_only_called = used and used.calls and not used.is_address_taken
+            is_slot = address in elf.address_slots
+            is_only_called = is_slot and used and used.calls and not used.is_address_taken
             # Code of the large model reads a slot in a way that cannot be found.
             switch = next(spare, None) if used and used.calls else None
             must_switch = used and (len(used.calls) > _MAX_PRECAUTIONS or not switch)
-            if not used or (address in elf.address_slots and is_only_called and must_switch):
+            if not used or (is_only_called and must_switch):
                 is_lazy = resolves_as_usual and elf.is_lazy_slot(address)
                 yield _Slot(owner, route, place, place, own_code if is_lazy else range(0))
                 continue
@@ -161,7 +162,7 @@ class Slots:
                 self.harmless.add(place)
             elif route.allocates:
                 self.bypassing.add(name)
-            if switch and address in elf.address_slots:
+            if switch and is_slot:
                 yield _Slot(owner, route, place, switch, calls=[bias + at for at in used.calls])
 
 

@@ -23,9 +23,10 @@ from tracer.heap.scanning import (
     freed_unseen,
     scan_heap,
 )
-from tracer.heap.tables import NO_BLOCKS, NO_USAGE, HeapTables
+from tracer.heap.tables import NO_BLOCKS, NO_USAGE, Blocks, HeapTables
 from tracer.heap.traced import TracedHeap
 from tracer.kernel.calibration import TrapCosts, trap_costs
+from tracer.kernel.maps import Records
 from tracer.kernel.tracing import Kernel
 from tracer.scan.scanner import Reachability, ScanFailed, Scanner
 from tracer.session.progress import Progress
@@ -159,14 +160,12 @@ class Accounts:
             self.cost(heap),
             young_bytes=round((blocks.size[young] * young_scale).sum()),
             young_count=round(young_scale.sum()),
-            young_lost_count=int(heap.reachability.lost[young].sum()) if heap.reachability else 0,
+            young_lost_count=self._only_young_losses(heap, ledger, blocks, young),
             scan=heap.reachability.scan if heap.reachability else None,
             not_scanned=heap.not_scanned if is_over else "only the final report is scanned",
             peak=ledger.peak(totals.level, self.started_at),
             history=heap.moments(ledger.last_sample),
-            untraced_children=0
-            if options.follow and not heap.has_leak_sanitizer
-            else heap.children,
+            untraced_children=0 if options.follow else heap.children,
             go_problem=heap.go.problem if heap.go else None,
             before_exec=heap.before_exec,
             ended_at=round(elapsed, 3) if heap.ended_at or has_exited else None,
@@ -175,6 +174,19 @@ class Accounts:
         if heap.before_exec:
             holders = [replace(each, before_exec=heap.before_exec) for each in holders]
         return holders, activity
+
+    def _only_young_losses(
+        self, heap: TracedHeap, ledger: Ledger, blocks: Blocks, young: Records
+    ) -> int:
+        """The lost blocks of stacks that have no older one to show, and are not suppressed."""
+        if not heap.reachability or not (chosen := heap.reachability.lost & young).any():
+            return 0
+        chosen &= ~np.isin(blocks.origin, blocks.origin[heap.reachability.lost & ~young])
+        return sum(
+            holder.count
+            for holder in ledger.heap_holders(blocks, chosen, 0, listed=False)
+            if not any(rule.matches(holder) for rule in self._options.suppressions)
+        )
 
     @functools.cached_property
     def trap_costs(self) -> TrapCosts:

@@ -58,6 +58,11 @@ class Follower:
                         self._on_start(hold, root)
                 has_lasted = self.release(hold)
             self.missed += hold.reason != Reason.EXIT and not has_lasted
+        for heap in [each for each in self._heaps.values() if each.has_leak_sanitizer]:
+            if heap.is_followed and heap.process.has_exited:
+                self._accounts.read_usage()
+                heap.not_scanned = "LeakSanitizer fails under ptrace"
+                self._retire(heap, "exited")
 
     def release(self, hold: Hold) -> bool:
         """Returns whether it had lasted until now."""

@@ -216,6 +216,9 @@ class HeapInvestigation(Investigation):
             if untraced := len(set(children) - traced):
                 older = counted(untraced, "child", "children")
                 yield f"{process} had {older} from before the trace (give their pids too)"
+        for heap in heaps:
+            if self._options.follow and heap.has_leak_sanitizer and heap.children:
+                yield f"the children of {heap.process} were not followed"
         is_idle = not any(heap.usage["allocations"] or heap.go for heap in heaps)
         if is_idle and self._older_children and not self._follower.has_followed:
             yield "the probes saw no allocation"

@@ -45,13 +45,13 @@ def verdict(capture: HeapCapture, holders: Sequence[Holder]) -> str:
 
 def _findings(capture: HeapCapture, holders: Sequence[Holder]) -> str:
     subject, span = subject_of(capture.run), format_duration(capture.run.duration)
-    if not any(each.lost_count for each in holders) and (
-        young := sum(each.young_lost_count for each in capture.activity)
-    ):
-        return (
-            f"{subject} lost {'at least ' * bool(capture.sample)}{counted(young, 'block')} in the "
-            f"last {format_duration(capture.older)} of the trace, which --older leaves out."
-        )
+    young = sum(each.young_lost_count for each in capture.activity)
+    young_loss = (
+        f"{subject} lost {'at least ' * bool(capture.sample)}{counted(young, 'block')} in the "
+        f"last {format_duration(capture.older)} of the trace, which --older leaves out."
+    )
+    if young and not holders:
+        return young_loss
     if not holders:
         if not any(each.allocations for each in capture.activity):
             return f"Saw no allocation by {subject} in {span}, so this says nothing about leaks."
@@ -69,6 +69,8 @@ def _findings(capture: HeapCapture, holders: Sequence[Holder]) -> str:
         sentences.append(
             f"{subject} lost {least}{total} in {span}, {_whence(capture, lost)}.{rate}"
         )
+    elif young:
+        sentences.append(young_loss)
     elif all(each.lost_count == 0 for each in heap):
         sentences.append(
             f"Nothing is {'provably ' * is_lower_bound}lost in {subject}{_but_for_sizes(capture)}."

@@ -12,7 +12,7 @@ import re
 import socket
 import stat
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tracer.target.address_space import AddressSpace
@@ -45,12 +45,14 @@ class Call:
     tid: int
     name: str
     arguments: tuple[int, ...]
-    # For a read: how many bytes it waits for, if that is known.
+    # For a read: how many bytes it waits for, by SO_RCVLOWAT or a terminal's VMIN.
     least: int = 0
+    # With SO_PEEK_OFF, each peek goes on where the last one ended.
+    has_peek_offset: bool = False
 
     def with_arguments(self, name: str, *first: int) -> "Call":
         rest = self.arguments[len(first) :] if name == self.name else (0,) * (6 - len(first))
-        return Call(self.tid, name, (*first, *rest), self.least)
+        return replace(self, name=name, arguments=(*first, *rest))
 
     def read(self, address: int, layout: str) -> tuple[int, ...]:
         with Path(f"/proc/{self.tid}/mem").open("rb", buffering=0) as memory:
@@ -75,6 +77,11 @@ class Call:
     @property
     def reads(self) -> bool:
         return self.name in ("read", "readv", "recvfrom", "recvmsg")
+
+    @property
+    def peeks_again(self) -> bool:
+        """Whether another try would give the same bytes."""
+        return self.reads and bool(self.flags & socket.MSG_PEEK) and not self.has_peek_offset
 
     @property
     def renews_time_out(self) -> bool:
@@ -177,8 +184,7 @@ def add_progress(call: Call, last: Call, done: int, result: int) -> int:
             total = struct.pack("I", call.read(length, "I")[0] + result)
             AddressSpace(Path(f"/proc/{call.tid}")).write(length, total)
         return done
-    peeks = call.name.startswith("recv") and call.flags & socket.MSG_PEEK
-    return result if peeks else done + result
+    return result if call.peeks_again else done + result
 
 
 def _socket_remainder(call: Call, done: int) -> Call | None:
@@ -204,7 +210,7 @@ def _socket_remainder(call: Call, done: int) -> Call | None:
     plain = "recvfrom" if receives else "sendto"
     buffers = [(second, third)] if name == plain else _vector(call, *call.read(second, "16xQQ"))
     buffers = buffers if is_whole else _first(buffers, call.least)
-    if receives and flags & socket.MSG_PEEK:
+    if call.peeks_again:
         return call if done < sum(size for _, size in buffers) else None
     if name != plain and _is_filtered(call):
         return None

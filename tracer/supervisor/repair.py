@@ -10,7 +10,7 @@ import math
 import signal
 import struct
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from tracer.supervisor.blocking_calls import Call, add_progress, remainder, result_at_time_out
@@ -56,7 +56,7 @@ def begin_repair(
     rest, at_time_out = None, None
     with contextlib.suppress(OSError):
         if result > 0 or time_out:
-            call = replace(call, least=wakeups.least_read(call))
+            call = wakeups.with_file_options(call)
         rest = remainder(call, result) if result > 0 else call
         if time_out:
             has_time_left = name in _TIME_LEFT_AT and result == _RESTARTED_UNLESS_HANDLED
@@ -149,6 +149,8 @@ class Repair:
     def _on_result(self, time_out: TimeOut | None, was_interrupted: bool) -> bool:
         result = result_in(self._tracee.registers())
         if result in _INTERRUPTED:
+            if time_out and self.deadline == math.inf:
+                self.deadline = time_out.deadline
             return self.go_on(self._next)
         if result <= 0:
             with contextlib.suppress(OSError):
@@ -163,17 +165,17 @@ class Repair:
             # On a socket, a try that nothing disturbed has ended early for a reason of its own.
             # Elsewhere the next try ends at once if so.
             if self._call.is_on_socket and not is_disturbed and remainder(self._next, result):
-                return self._finish(result)
+                return self._finish(result, is_sure=False)
             if rest := remainder(self._call, self._done):
                 return self.go_on(rest)
         return self._finish(result)
 
-    def _finish(self, result: int) -> bool:
+    def _finish(self, result: int, *, is_sure: bool = True) -> bool:
         """What has been moved counts for more than an error that came after it."""
         ended = Registers.from_buffer_copy(self.registers)
         ended.rax = (self._done or result) % 2**64
-        # A later stop must not take this result for another interruption.
-        if result not in RESTARTED or self._done:
+        # A later stop must not take this result for another interruption, unless it may be one.
+        if is_sure and (result not in RESTARTED or self._done):
             ended.orig_rax = NO_CALL
         self._tracee.set_registers(ended)
         return False

@@ -221,10 +221,8 @@ class Session:
                 self._escorted.pop(tid, None)
                 continue
             # It can be killed at any moment, and is then reported again.
-            try:
+            with contextlib.suppress(*_GONE):
                 self._on_stop(thread or self._on_birth(tracee))
-            except _GONE:
-                tracee.collect()
 
     def _on_birth(self, tracee: Tracee) -> Thread:
         status = read_status(Path(f"/proc/{tracee.tid}"))

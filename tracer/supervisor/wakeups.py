@@ -3,7 +3,7 @@
 import ctypes
 import os
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tracer.abi import struct
 from tracer.kernel.programs import TRACEPOINT, Programs
@@ -27,8 +27,8 @@ class Wakeups:
         self._programs.run("note_supervisor")
         self._watches_threads = False
         # Loading takes too long for a pause.
-        for kind in ("socket", "terminal"):
-            self._programs.load(f"ask_{kind}_minimum", TRACEPOINT)
+        for name in ("ask_socket_minimum", "ask_terminal_minimum", "ask_peek_offset"):
+            self._programs.load(name, TRACEPOINT)
 
     def watch(self) -> None:
         for tracepoint in ("hrtimer_cancel", "timer_cancel"):
@@ -45,14 +45,15 @@ class Wakeups:
         self._watches_threads = False
         self._programs.detach()
 
-    def least_read(self, call: Call) -> int:
-        """How many bytes it waits for, by SO_RCVLOWAT or a terminal's VMIN."""
+    def with_file_options(self, call: Call) -> Call:
         if not call.reads or not (call.is_on_socket or call.is_on_terminal):
-            return 0
+            return call
         name = "ask_socket_minimum" if call.is_on_socket else "ask_terminal_minimum"
         folder = os.open(f"/proc/{call.tid}", os.O_RDONLY | os.O_DIRECTORY)
         try:
-            return self._programs.run(name, folder, call.arguments[0] % 2**32)
+            file = folder, call.arguments[0] % 2**32
+            moves = call.peeks_again and bool(self._programs.run("ask_peek_offset", *file))
+            return replace(call, least=self._programs.run(name, *file), has_peek_offset=moves)
         finally:
             os.close(folder)
 
