@@ -62,5 +62,6 @@ class Wakeups:
         if not (found := table.get(key, struct.time_out)):
             return None
         table.delete(key)
-        ticks = found.ticks * time.clock_getres(_CLOCK_MONOTONIC_COARSE)
+        # Part of the present tick has gone, and no time-out may end early.
+        ticks = (found.ticks + bool(found.ticks)) * time.clock_getres(_CLOCK_MONOTONIC_COARSE)
         return TimeOut(found.time / 1e9 + ticks, found.sleeps)
