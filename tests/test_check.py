@@ -71,6 +71,12 @@ def test_a_suppressed_leak_that_goes_on_passes(tmp_path, older):
         assert memtrace("leaks", *options, "-p", target.pid).returncode == 0
 
 
+def test_a_parent_that_only_forks_is_judged_by_its_children():
+    result = memtrace("leaks", "--check", "-f", "--", build("under_ptrace.c"), "waits")
+    assert result.returncode == 0
+    assert "1 child ended with no loss" in " ".join(result.stdout.split())
+
+
 def test_a_running_wrapper_whose_child_is_older_than_the_trace():
     with Target("sh", "-c", f"{build('lost.c')}; true") as wrapper:
         result = memtrace("leaks", "--check", "-f", "-d", 0.1, "-p", wrapper.pid)

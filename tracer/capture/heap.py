@@ -146,3 +146,5 @@ class HeapCapture:
     suppressed: tuple[Suppressed, ...] = ()
     # The mean bytes between samples, or 0 if every block was recorded.
     sample: int = 0
+    # The followed children that exited with nothing lost, and have no activity.
+    unlisted_children: int = 0

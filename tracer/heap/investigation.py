@@ -201,6 +201,7 @@ class HeapInvestigation(Investigation):
         capture = HeapCapture(
             run, holders, activity, *limits, overloaded=overloaded, sample=options.sample
         )
+        capture = replace(capture, unlisted_children=follower.ended_unlisted)
         return suppress(capture, options.suppressions)
 
     def close(self) -> None:

@@ -54,6 +54,9 @@ def _findings(capture: HeapCapture, holders: Sequence[Holder]) -> str:
         return young_loss
     if not holders:
         if not any(each.allocations for each in capture.activity):
+            if capture.unlisted_children:
+                children = counted(capture.unlisted_children, "child", "children")
+                return f"{subject} allocated nothing in {span}, and {children} ended with no loss."
             return f"Saw no allocation by {subject} in {span}, so this says nothing about leaks."
         return f"Nothing that {subject} allocated in {span} is still held{_but_for(capture)}."
 
