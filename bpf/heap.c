@@ -2,6 +2,8 @@
 
 #define TIME_ONE_WALK_IN 64
 #define READ_CLOCKS_ONCE_IN 16
+/* Time from before this tells nothing of what the probes cost now. */
+#define RECENT_NS 500000000
 #define MAP_ANONYMOUS 0x20
 #define MAP_FAILED ADDRESS_MAX
 /* A call that is further down than this is taken to be on another stack. */
@@ -139,7 +141,7 @@ static __always_inline void read_clocks(struct heap_usage *used, struct pending_
     u64 running = read_u64(task + OFFSET_task_struct__se + OFFSET_sched_entity__sum_exec_runtime);
     u64 waiting = read_u64(task + OFFSET_task_struct__sched_info + OFFSET_sched_info__run_delay);
 
-    if (call->calls > 1) {
+    if (call->calls > 1 && running - call->running_ns + waiting - call->waiting_ns < RECENT_NS) {
         ADD(used->running_ns, running - call->running_ns);
         ADD(used->waiting_ns, waiting - call->waiting_ns);
     }

@@ -133,5 +133,11 @@ def test_the_guard_spares_what_is_light_or_brief():
     assert first_trip(float("inf"), lambda now: 2) is None
 
 
+@pytest.mark.parametrize(("share", "trips"), [(0.1, False), (0.6, True)])
+def test_the_guard_counts_the_time_of_every_thread(share, trips):
+    guard, times = OverheadGuard(0.5), [tick / 20 for tick in range(200)]
+    assert any(guard.share_if_tripped(t, Spent(16 * share * t, 16 * t)) for t in times) == trips
+
+
 def test_the_guard_adds_up_bursts_that_keep_coming():
     assert first_trip(0.5, lambda now: now % 0.6 < 0.4) < 5.5

@@ -1,6 +1,9 @@
 """What is done while a launched or followed process is held: at a fork, an exec and its exit."""
 
 import contextlib
+import time
+from collections import deque
+from pathlib import Path
 
 from tracer.capture.heap import HeapActivity, Holder
 from tracer.capture.run import ProcessInfo
@@ -14,9 +17,12 @@ from tracer.kernel.tracing import Kernel
 from tracer.supervisor.client import Supervisor
 from tracer.supervisor.holds import Hold, Reason
 from tracer.target.address_space import NotReady
-from tracer.target.process import Process
+from tracer.target.process import Process, read_status
+from tracer.target.threads import current_wait
 
 _MAX_ENDED_CHILDREN = 1000
+# So soon after two forks, the next is likely to wait behind the scan of an exit.
+_RUSH_SECONDS = 0.3
 
 
 class Follower:
@@ -41,6 +47,7 @@ class Follower:
         self.ended_unlisted = 0
         # How many ran on from a fork or an exec with no probes.
         self.missed = 0
+        self._last_forks = deque([0.0, 0.0], 2)
 
     @property
     def has_followed(self) -> bool:
@@ -50,7 +57,8 @@ class Follower:
         for hold in self._supervisor.holds():
             heap = self._heaps.get(hold.pid) or self._heaps.get(hold.parent)
             root = self._roots[hold.pid] = heap.attached_root if heap else self._root_of(hold)
-            with self._guard.charging(root):
+            delays_work = root and self._delays_work(hold)
+            with self._guard.charging(root if delays_work else None, hold.started):
                 with contextlib.suppress(ProcessLookupError, FileNotFoundError):
                     if hold.reason == Reason.EXIT:
                         self._on_exit(hold)
@@ -76,6 +84,12 @@ class Follower:
                 "as it exits, and its children are not followed."
             )
         return not heap.has_leak_sanitizer
+
+    def _delays_work(self, hold: Hold) -> bool:
+        if hold.reason == Reason.FORK:
+            self._last_forks.append(time.monotonic())
+        is_rush = time.monotonic() < self._last_forks[0] + _RUSH_SECONDS
+        return hold.reason != Reason.EXIT or is_rush or _is_awaited(hold.pid)
 
     def _root_of(self, hold: Hold) -> Process | None:
         return self._roots.get(hold.pid) or self._roots.get(hold.parent)
@@ -129,3 +143,12 @@ class Follower:
             self._kernel.control.dropped_allocations += heap.usage["blocks"]
         self._attachment.forget(heap)
         self._guard.settle(heap)
+
+
+def _is_awaited(pid: int) -> bool:
+    """Whether a thread of its parent does nothing until a child has gone."""
+    with contextlib.suppress(OSError):
+        parent = Path("/proc", read_status(Path(f"/proc/{pid}"))["PPid"])
+        waits = (current_wait(int(each.name)) for each in (parent / "task").iterdir())
+        return any(each and each.name in ("wait4", "waitid") for each in waits)
+    return False

@@ -17,6 +17,7 @@ from tracer.kernel.calibration import TrapCosts
 from tracer.target.process import Process
 
 _TICK_SECONDS = 0.05
+_YOUNG_SECONDS = 1
 # One long hold, for a cold cache or the scan of a large child, is no reason to stop.
 _LONGEST_CHARGE_SECONDS = 0.3
 
@@ -24,12 +25,13 @@ _LONGEST_CHARGE_SECONDS = 0.3
 @dataclass(frozen=True)
 class Overload:
     process: Process
+    attached_root: Process
     share: float
     allocations_per_second: float
 
 
 class CostGuard:
-    """An attached process and the children that are followed from it are judged together."""
+    """An attached process is judged with its young children, and each older one by itself."""
 
     def __init__(self, tables: HeapTables, attachment: Attachment, limit: float) -> None:
         self._tables = tables
@@ -37,9 +39,10 @@ class CostGuard:
         self._limit = limit
         self._guards: dict[Process, OverheadGuard] = defaultdict(lambda: OverheadGuard(limit))
         self._spent: dict[Process, Spent] = defaultdict(Spent)
-        self._held: dict[Process, float] = defaultdict(float)
+        self._held: dict[Process, float] = {}
         # The family whose process memtrace is working on, and since when.
         self._holding: tuple[Process | None, float] = None, 0
+        self._charged_until = 0.0
         self._held_lock = threading.Lock()
         self._retired: deque[TracedHeap] = deque()
         self._usage: dict[int, Usage] = {}
@@ -63,16 +66,16 @@ class CostGuard:
         os.close(self.ready_fd)
 
     @contextlib.contextmanager
-    def charging(self, root: Process | None) -> Iterator[None]:
-        """For the time for which one of its family is held."""
-        self._holding = root, time.monotonic()
+    def charging(self, root: Process | None, since: float) -> Iterator[None]:
+        """For the time for which one of its family is held. Holds that overlap count once."""
+        self._holding = root, max(since, self._charged_until)
         try:
             yield
         finally:
             with self._held_lock:
                 if root:
                     self._held[root] = self._held_seconds(root)
-                self._holding = None, 0
+                self._holding, self._charged_until = (None, 0), time.monotonic()
 
     def settle(self, heap: TracedHeap) -> None:
         """For a child that is gone, perhaps before it was ever measured."""
@@ -83,38 +86,46 @@ class CostGuard:
         """Returns the families that are over the limit now."""
         usage, now = self._tables.usage(), time.monotonic()
         families: dict[Process, Usage] = defaultdict(NO_USAGE.copy)
+        roots: dict[Process, Process] = {}
         retired = [self._retired.popleft() for _ in range(len(self._retired))]
         usage = {heap.image: heap.usage for heap in retired} | usage
         for heap in (*retired, *list(self._attachment.heaps.values())):
             if heap.attached_root and not heap.is_cut_off:
-                totals, before = families[heap.attached_root], self._usage.get(heap.image, NO_USAGE)
+                is_young = now - heap.entered_at / 1e9 < _YOUNG_SECONDS
+                judged = heap.attached_root if is_young else heap.process
+                roots[judged] = heap.attached_root
+                totals, before = families[judged], self._usage.get(heap.image, NO_USAGE)
                 for name, value in usage.get(heap.image, before).items():
                     is_mean = name in ("timed_walks", "walk_ns")
                     totals[name] += value if is_mean else max(0, value - before[name])
         found = []
-        for root, used in families.items():
+        for judged, used in families.items():
             with self._held_lock:
-                spent, held = self._spent[root], self._held_seconds(root)
-            spent = self._spent[root] = replace(
+                spent, held = self._spent[judged], self._held_seconds(judged)
+            spent = self._spent[judged] = replace(
                 spent,
                 cost=spent.cost + cost_seconds(used, self._traps),
                 running=spent.running + used["running_ns"] / 1e9,
                 waiting=spent.waiting + used["waiting_ns"] / 1e9,
                 held=held,
             )
-            if share := self._guards[root].share_if_tripped(now, spent):
-                found.append(Overload(root, share, used["allocations"] / (now - self._time)))
+            if share := self._guards[judged].share_if_tripped(now, spent):
+                found.append(
+                    Overload(judged, roots[judged], share, used["allocations"] / (now - self._time))
+                )
+        for gone in self._guards.keys() - families.keys() - set(roots.values()):
+            del self._guards[gone], self._spent[gone]
         self._usage, self._time = usage, now
         return found
 
     def _held_seconds(self, root: Process) -> float:
         holding, since = self._holding
         lately = min(time.monotonic() - since, _LONGEST_CHARGE_SECONDS) if holding is root else 0
-        return self._held[root] + lately
+        return self._held.get(root, 0) + lately
 
     def _watch(self) -> None:
         while not self._closing.wait(_TICK_SECONDS):
             for overload in self.measure():
                 self.overloads.append(overload)
-                self._attachment.cut_off(overload.process)
+                self._attachment.cut_off(overload.attached_root)
                 os.eventfd_write(self.ready_fd, 1)

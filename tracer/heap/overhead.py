@@ -41,6 +41,7 @@ class OverheadGuard:
     """Judges the cost against the time that the target really has.
 
     A process that gets a quarter of a CPU loses four seconds for each one that the probes take.
+    One with four threads at work has four seconds in each.
     """
 
     def __init__(self, limit: float) -> None:
@@ -72,6 +73,8 @@ class OverheadGuard:
         span = max(seconds, now - self._times[start])
         cost = (last.cost - self._totals[start].cost) / span
         running = last.running - self._totals[earlier].running
+        waiting = last.waiting - self._totals[earlier].waiting
         if cost > _LEAST_COST and running > 0:
-            cost *= 1 + (last.waiting - self._totals[earlier].waiting) / running
+            at_once = (running + waiting) / max(_MOMENT_SECONDS, now - self._times[earlier])
+            cost *= (1 + waiting / running) / max(1, at_once)
         return cost + (last.held - self._totals[start].held) / span
