@@ -187,6 +187,7 @@ int on_call(struct pt_regs *registers)
     set_cursor(&call->caller, registers, false);
     bpf_probe_read_user(&call->caller.pc, 8, (void *)call->caller.sp);
     call->caller.sp += 8;
+    call->last_caller_sp = 0;
     call->site = site;
     call->may_throw = site.flags & SITE_MAY_THROW;
     call->image = old.image;

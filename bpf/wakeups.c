@@ -5,6 +5,7 @@
 
 #define JOBCTL_TRAP_STOP (1 << 19)
 #define KERNEL_STACK_BYTES 16384
+#define NO_TIME_OUT 0x7fffffffffffffff
 #define ICANON 2
 #define VTIME 5
 #define VMIN 6
@@ -161,6 +162,14 @@ static __always_inline u64 asked_socket(struct bpf_raw_tracepoint_args *context)
 int ask_peek_offset(struct bpf_raw_tracepoint_args *context)
 {
     return (int)read_u32(asked_socket(context) + OFFSET_sock__sk_peek_off) >= 0;
+}
+
+int ask_time_outs(struct bpf_raw_tracepoint_args *context)
+{
+    u64 socket = asked_socket(context);
+
+    return read_u64(socket + OFFSET_sock__sk_sndtimeo) != NO_TIME_OUT ||
+           read_u64(socket + OFFSET_sock__sk_rcvtimeo) != NO_TIME_OUT;
 }
 
 /* How many bytes a read waits for. */

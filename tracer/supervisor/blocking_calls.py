@@ -49,6 +49,8 @@ class Call:
     least: int = 0
     # With SO_PEEK_OFF, each peek goes on where the last one ended.
     has_peek_offset: bool = False
+    # Whether its socket has a time-out.
+    is_timed: bool = False
 
     def with_arguments(self, name: str, *first: int) -> "Call":
         rest = self.arguments[len(first) :] if name == self.name else (0,) * (6 - len(first))

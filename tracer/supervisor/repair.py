@@ -162,9 +162,12 @@ class Repair:
             is_disturbed = was_interrupted or Signals(self._tracee).any_pending
             if self._call.renews_time_out:
                 self.deadline = time_out.deadline if time_out else math.inf
-            # On a socket, a try that nothing disturbed has ended early for a reason of its own.
-            # Elsewhere the next try ends at once if so.
-            if self._call.is_on_socket and not is_disturbed and remainder(self._next, result):
+            # If it ended early for a reason of its own, the next try ends at once. But it would
+            # wait for a time-out again, and a peek would never end.
+            must_judge = self._call.peeks_again or (
+                self._call.is_timed and self.deadline == math.inf
+            )
+            if must_judge and not is_disturbed and remainder(self._next, result):
                 return self._finish(result, is_sure=False)
             if rest := remainder(self._call, self._done):
                 return self.go_on(rest)

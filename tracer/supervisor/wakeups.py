@@ -27,8 +27,8 @@ class Wakeups:
         self._programs.run("note_supervisor")
         self._watches_threads = False
         # Loading takes too long for a pause.
-        for name in ("ask_socket_minimum", "ask_terminal_minimum", "ask_peek_offset"):
-            self._programs.load(name, TRACEPOINT)
+        for what in ("socket_minimum", "terminal_minimum", "peek_offset", "time_outs"):
+            self._programs.load(f"ask_{what}", TRACEPOINT)
 
     def watch(self) -> None:
         for tracepoint in ("hrtimer_cancel", "timer_cancel"):
@@ -46,14 +46,22 @@ class Wakeups:
         self._programs.detach()
 
     def with_file_options(self, call: Call) -> Call:
-        if not call.reads or not (call.is_on_socket or call.is_on_terminal):
+        if not (call.is_on_socket or (call.reads and call.is_on_terminal)):
             return call
-        name = "ask_socket_minimum" if call.is_on_socket else "ask_terminal_minimum"
         folder = os.open(f"/proc/{call.tid}", os.O_RDONLY | os.O_DIRECTORY)
+
+        def ask(what: str) -> int:
+            return self._programs.run(f"ask_{what}", folder, call.arguments[0] % 2**32)
+
         try:
-            file = folder, call.arguments[0] % 2**32
-            moves = call.peeks_again and bool(self._programs.run("ask_peek_offset", *file))
-            return replace(call, least=self._programs.run(name, *file), has_peek_offset=moves)
+            if not call.is_on_socket:
+                return replace(call, least=ask("terminal_minimum"))
+            return replace(
+                call,
+                least=ask("socket_minimum") if call.reads else 0,
+                has_peek_offset=call.peeks_again and bool(ask("peek_offset")),
+                is_timed=bool(ask("time_outs")),
+            )
         finally:
             os.close(folder)
 
