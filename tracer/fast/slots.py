@@ -67,7 +67,7 @@ class Slots:
         self._slots: dict[LoadedObject, list[_Slot]] = {}
         # The files that keep a pointer to an allocation function. Calls through it go unseen.
         self.bypassing: set[str] = set()
-        # The runtime libraries' slots that keep their values.
+        # The slots that keep their values, and that no call is known to go through.
         self.harmless: set[int] = set()
 
     def redirect(self) -> bool:
@@ -129,7 +129,9 @@ class Slots:
                 resolves_as_usual = is_from_start or self._is_glibc
                 is_from_start &= not each.mapping.name.startswith("ld-")
                 with contextlib.suppress(MalformedElf):
-                    slots = known.get(each) or self._slots_of(each, resolves_as_usual)
+                    slots = (
+                        known[each] if each in known else self._slots_of(each, resolves_as_usual)
+                    )
                     self._slots[each] = list(slots)
             self._code = code
         return [slot for slots in self._slots.values() for slot in slots]

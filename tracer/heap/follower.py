@@ -148,7 +148,7 @@ class Follower:
 def _is_awaited(pid: int) -> bool:
     """Whether a thread of its parent does nothing until a child has gone."""
     with contextlib.suppress(OSError):
-        parent = Path("/proc", read_status(Path(f"/proc/{pid}"))["PPid"])
-        waits = (current_wait(int(each.name)) for each in (parent / "task").iterdir())
+        parent = Process(int(read_status(Path(f"/proc/{pid}"))["PPid"]))
+        waits = map(current_wait, parent.threads())
         return any(each and each.name in ("wait4", "waitid") for each in waits)
     return False

@@ -10,6 +10,7 @@ import os
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tracer.errors import MemtraceError, is_out_of_descriptors
@@ -100,6 +101,14 @@ class Programs:
         request = attributes("I36xI4xQ", *fields)
         bpf(Command.PROG_TEST_RUN, request)
         return int(struct.unpack_from("I", request, 4)[0])
+
+    def ask(self, name: str, folder: Path, argument: int) -> int:
+        """Runs a program that asks about the task with that folder in /proc."""
+        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+        try:
+            return self.run(name, descriptor, argument)
+        finally:
+            os.close(descriptor)
 
     def skipped_runs(self) -> int:
         """How often the kernel skipped a program because it was running on that CPU already."""

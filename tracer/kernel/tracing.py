@@ -3,7 +3,6 @@
 import ctypes
 import math
 import mmap
-import os
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -52,12 +51,8 @@ class Kernel:
 
     def describe(self, folder: Path, address: int = 0) -> Any:
         """The struct answer about a task in /proc, and its mapping at `address`."""
-        descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
-        try:
-            if not self.programs.run("ask_task", descriptor, address):
-                raise ProcessLookupError(folder)
-        finally:
-            os.close(descriptor)
+        if not self.programs.ask("ask_task", folder, address):
+            raise ProcessLookupError(folder)
         return self.maps["answers"].get(_FIRST, struct.answer)
 
     def identify(self, file: int) -> Any:

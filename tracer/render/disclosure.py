@@ -8,6 +8,7 @@ from tracer.capture.findings import Capture
 from tracer.capture.rss import RssCapture
 from tracer.render.text import facts, printable
 
+_WORD = re.compile(r"[^\s\"<>,]+")
 # In a call: a string, or what a descriptor refers to.
 _TEXT = re.compile(r'"((?:[^"\\]|\\.)*)"|\d<(.*?[^-])>')
 
@@ -15,11 +16,11 @@ _TEXT = re.compile(r'"((?:[^"\\]|\\.)*)"|\d<(.*?[^-])>')
 def disclosure(capture: Capture, report: str) -> list[str]:
     if not capture.run.host.name:
         return []
-    shown = set(re.findall(r"[^\s\"<>,]+", report))
+    shown = set(_WORD.findall(report))
     hidden = [
         name
         for name in dict.fromkeys(_names(capture))
-        if not set(re.findall(r"[^\s\"<>,]+", printable(name))) <= shown
+        if not set(_WORD.findall(printable(name))) <= shown
     ]
     names = "".join(f", {name}" for name in hidden)
     return facts([("Also saved", f"the host's name {capture.run.host.name}{names}")])

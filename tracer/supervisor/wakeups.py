@@ -1,9 +1,9 @@
 """What the kernel knows about a sleep that ptrace has cut short. bpf/wakeups.c notes it."""
 
 import ctypes
-import os
 import time
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from tracer.abi import struct
 from tracer.kernel.programs import TRACEPOINT, Programs
@@ -48,22 +48,19 @@ class Wakeups:
     def with_file_options(self, call: Call) -> Call:
         if not (call.is_on_socket or (call.reads and call.is_on_terminal)):
             return call
-        folder = os.open(f"/proc/{call.tid}", os.O_RDONLY | os.O_DIRECTORY)
+        folder = Path(f"/proc/{call.tid}")
 
         def ask(what: str) -> int:
-            return self._programs.run(f"ask_{what}", folder, call.arguments[0] % 2**32)
+            return self._programs.ask(f"ask_{what}", folder, call.arguments[0] % 2**32)
 
-        try:
-            if not call.is_on_socket:
-                return replace(call, least=ask("terminal_minimum"))
-            return replace(
-                call,
-                least=ask("socket_minimum") if call.reads else 0,
-                has_peek_offset=call.peeks_again and bool(ask("peek_offset")),
-                is_timed=bool(ask("time_outs")),
-            )
-        finally:
-            os.close(folder)
+        if not call.is_on_socket:
+            return replace(call, least=ask("terminal_minimum"))
+        return replace(
+            call,
+            least=ask("socket_minimum") if call.reads else 0,
+            has_peek_offset=call.peeks_again and bool(ask("peek_offset")),
+            is_timed=bool(ask("time_outs")),
+        )
 
     def take_time_out(self, tid: int) -> TimeOut | None:
         table, key = self._programs.maps["time_outs"], ctypes.c_uint32(tid)

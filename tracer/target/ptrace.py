@@ -25,7 +25,6 @@ class Request(enum.IntEnum):
     SETREGS = 13
     DETACH = 17
     SYSCALL = 24
-    SETOPTIONS = 0x4200
     GETEVENTMSG = 0x4201
     GETSIGINFO = 0x4202
     GETREGSET = 0x4204
@@ -110,9 +109,6 @@ class Tracee:
 
     def request(self, request: Request, data: int = 0, address: int = 0) -> None:
         system_call(SYSTEM_CALLS["ptrace"], request, self.tid, address, data)
-
-    def set_options(self, options: int) -> None:
-        self.request(Request.SETOPTIONS, options | _MARK_SYSTEM_CALLS)
 
     def interrupt(self) -> None:
         """Has it stop soon, or again at once if it is stopped now."""
