@@ -12,15 +12,18 @@
 #define SIG_DFL 0
 #define SIG_IGN 1
 #define SIGNAL_QUEUED 0
+#define TASK_INTERRUPTIBLE 1
 /* SIGCHLD, SIGURG and SIGWINCH. */
 #define IGNORED_BY_DEFAULT (1 << 17 | 1 << 23 | 1 << 28)
 /* SIGCONT and the signals that stop a process have their effects when they are sent. */
 #define ACTS_WHEN_SENT (31 << 18)
 
 BPF_ARRAY(supervisor, u32, 1);
-/* Both by the thread's id in the supervisor's PID namespace. */
+/* All by the thread's id in the supervisor's PID namespace. */
 BPF_TABLE("lru_hash", u32, struct time_out, time_outs, 4096);
 BPF_TABLE("lru_hash", u32, u32, waking_signals, 4096);
+/* When a signal was sent that the thread has yet to stop for. */
+BPF_TABLE("lru_hash", u32, u64, expected_stops, 4096);
 
 int note_supervisor(void *context)
 {
@@ -103,11 +106,16 @@ static __always_inline bool ignores(u64 task, u32 number)
            (handler == SIG_IGN || (handler == SIG_DFL && IGNORED_BY_DEFAULT >> number & 1));
 }
 
-static __always_inline void mark_woken(u64 task, u32 number)
+static __always_inline void mark_woken(u64 task, u32 number, bool is_shared)
 {
     u32 tid = supervised_id(task);
+    u64 now = bpf_ktime_get_ns();
 
-    if (tid && ignores(task, number))
+    if (!tid || !ignores(task, number))
+        return;
+    if (!(read_u32(task + OFFSET_task_struct____state) & TASK_INTERRUPTIBLE))
+        expected_stops.update(&tid, &now);
+    if (is_shared)
         waking_signals.update(&tid, &number);
 }
 
@@ -119,16 +127,16 @@ int on_signal_sent(struct bpf_raw_tracepoint_args *context)
     u64 task = context->args[2];
     u32 number = context->args[0] & 31;
 
-    if (context->args[0] > 31 || !context->args[3] || context->args[4] != SIGNAL_QUEUED ||
+    if (context->args[0] > 31 || context->args[4] != SIGNAL_QUEUED ||
         !read_u32(task + OFFSET_task_struct__ptrace) || ACTS_WHEN_SENT >> number & 1)
         return 0;
 
     u64 signal = read_u64(task + OFFSET_task_struct__signal);
+    bool is_shared = context->args[3] && read_u32(signal + OFFSET_signal_struct__live) > 1;
 
-    if (read_u32(signal + OFFSET_signal_struct__live) > 1) {
-        mark_woken(task, number);
-        mark_woken(read_u64(signal + OFFSET_signal_struct__curr_target), number);
-    }
+    mark_woken(task, number, is_shared);
+    if (is_shared)
+        mark_woken(read_u64(signal + OFFSET_signal_struct__curr_target), number, true);
     return 0;
 }
 

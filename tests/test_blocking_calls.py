@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import os
+import signal
 import tempfile
 import time
 
@@ -11,7 +13,7 @@ from harness import MEMTRACE, Target, Tracer, build, memtrace, wait_until
 from tracer.fast.injection import prepare_injection
 from tracer.supervisor.client import Supervisor
 from tracer.target.loader import loaded_objects
-from tracer.target.process import Process, any_thread_has
+from tracer.target.process import Process, Stat, any_thread_has
 
 # Past this, the kernel itself rounds the time-out of a socket up by as much as 256 ms.
 SECONDS = 2
@@ -162,3 +164,30 @@ def test_a_signal_that_another_thread_takes_first():
         Tracer("leaks", "--max-overhead", "off", "-f", "-p", target.pid),
     ):
         target.proceed("done")
+
+
+TAKES_THE_CPU = """
+import os, time
+os.sched_setscheduler(0, os.SCHED_FIFO, os.sched_param(1))
+print("ready", flush=True)
+end = time.monotonic() + 0.4
+while time.monotonic() < end:
+    pass
+"""
+
+
+@pytest.mark.parametrize("call", ["epoll_wait", "recv"])
+def test_a_thread_that_a_signal_has_woken_but_that_has_yet_to_run(call):
+    """The signal was queued only because of ptrace, so the supervisor must stay to see it stop."""
+    python = ("taskset", "-c", min(os.sched_getaffinity(0)), "/usr/bin/python3", "-c")
+    with Target(*python, ONE_WAIT, call) as target, contextlib.closing(Supervisor()) as supervisor:
+        process = Process(target.pid)
+        wait_until(lambda: Stat.read(process.folder).state == "S")
+        with supervisor.paused(process, [], 1):
+            pass
+        with Target(*python, TAKES_THE_CPU):
+            os.kill(target.pid, signal.SIGURG)
+            supervisor.let_go()
+        result, error, _ = target.line().split()
+        assert (result, error) == {"epoll_wait": ("0", "0"), "recv": ("-1", "11")}[call]
+        wait_until(lambda: not any_thread_has(process, "TracerPid"))

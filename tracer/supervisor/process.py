@@ -69,7 +69,9 @@ class _SessionThread(threading.Thread):
                         self._request = None
                         os.eventfd_read(self._wake_fd)
                         self._replies.put(_attempt(request[0], self._session, *request[1]))
-                    self._is_over = self._session.is_over()
+                    else:
+                        # Only now, when no other thread wants Python's lock, is the end quick.
+                        self._is_over = self._session.is_over()
         except BaseException:
             # Every thread is let go, and memtrace learns why at its next request.
             with self._lock:

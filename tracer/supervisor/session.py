@@ -150,7 +150,9 @@ class Session:
         if not self._is_leaving:
             return False
         self._handle_stops()
-        return not any(each.needs_supervisor for each in self._threads.values())
+        if any(each.needs_supervisor for each in self._threads.values()):
+            return False
+        return not self._wakeups.expects_stop(self._threads)
 
     def work(self, *other_fds: int) -> None:
         """Waits until a thread stops, a time is up or one of the descriptors is readable."""

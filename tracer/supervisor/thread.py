@@ -51,7 +51,7 @@ class Thread:
         self.tracee.interrupt()
 
     def on_stop(self, wakeups: Wakeups) -> None:
-        time_out = wakeups.take_time_out(self.tracee.tid)
+        time_out = wakeups.on_stop(self.tracee.tid)
         stop, now = self.tracee.stop, time.monotonic()
         assert stop
         was_interrupted, self._is_interrupted = self._is_interrupted, False

@@ -2,8 +2,11 @@
 
 import ctypes
 import time
+from collections.abc import Container
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+import numpy as np
 
 from tracer.abi import struct
 from tracer.kernel.programs import TRACEPOINT, Programs
@@ -11,6 +14,8 @@ from tracer.supervisor.blocking_calls import Call
 
 # Its resolution is one tick of the kernel's clock.
 _CLOCK_MONOTONIC_COARSE = 6
+# A thread that was running does not stop at all, if another takes the signal.
+_MAX_WAKING_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -33,13 +38,13 @@ class Wakeups:
     def watch(self) -> None:
         for tracepoint in ("hrtimer_cancel", "timer_cancel"):
             self._programs.attach_tracepoint(tracepoint, f"on_{tracepoint}")
+        self._programs.attach_tracepoint("signal_generate", "on_signal_sent")
 
     def watch_threads(self) -> None:
         """Slows every system call on the host a little, so it waits for a second thread."""
         if not self._watches_threads:
             self._watches_threads = True
             self._programs.attach_tracepoint("sys_exit", "on_call_return")
-            self._programs.attach_tracepoint("signal_generate", "on_signal_sent")
 
     def stop_watching(self) -> None:
         self._watches_threads = False
@@ -62,8 +67,18 @@ class Wakeups:
             is_timed=bool(ask("time_outs")),
         )
 
-    def take_time_out(self, tid: int) -> TimeOut | None:
+    def expects_stop(self, tids: Container[int]) -> bool:
+        """Whether one of these threads has yet to stop for an ignored signal that woke it."""
+        woken, times = self._programs.maps["expected_stops"].read_all(np.uint32, np.int64)
+        return any(
+            tid in tids and time.monotonic() - sent / 1e9 < _MAX_WAKING_SECONDS
+            for tid, sent in zip(woken.tolist(), times.tolist(), strict=True)
+        )
+
+    def on_stop(self, tid: int) -> TimeOut | None:
+        """Returns the time-out of the sleep that the thread was woken from."""
         table, key = self._programs.maps["time_outs"], ctypes.c_uint32(tid)
+        self._programs.maps["expected_stops"].delete(key)
         if not (found := table.get(key, struct.time_out)):
             return None
         table.delete(key)
