@@ -13,7 +13,7 @@ from harness import MEMTRACE, Target, Tracer, build, memtrace, wait_until
 from tracer.fast.injection import prepare_injection
 from tracer.supervisor.client import Supervisor
 from tracer.target.loader import loaded_objects
-from tracer.target.process import Process, Stat, any_thread_has
+from tracer.target.process import Process, Stat, any_thread_has, read_status
 
 # Past this, the kernel itself rounds the time-out of a socket up by as much as 256 ms.
 SECONDS = 2
@@ -45,9 +45,8 @@ def untraced():
 
 def assert_as_untraced(target):
     found, expected = outcomes(target), untraced()
-    assert {name: each[:2] for name, each in found.items()} == {
-        name: each[:2] for name, each in expected.items()
-    }
+    assert found.keys() == expected.keys()
+    assert {name: each for name, each in found.items() if each[:2] != expected[name][:2]} == {}
     assert {
         name: span
         for name, (_, _, span) in found.items()
@@ -191,3 +190,17 @@ def test_a_thread_that_a_signal_has_woken_but_that_has_yet_to_run(call):
         result, error, _ = target.line().split()
         assert (result, error) == {"epoll_wait": ("0", "0"), "recv": ("-1", "11")}[call]
         wait_until(lambda: not any_thread_has(process, "TracerPid"))
+
+
+def test_no_thread_is_let_go_while_a_call_of_another_is_seen_through():
+    """The SIGCHLD for a thread that is stopped would fail the call of one that is not traced."""
+    with blocking("signals") as target, contextlib.closing(Supervisor()) as supervisor:
+        process = Process(target.pid)
+        target.proceed("waiting")
+        with supervisor.paused(process, [], 1):
+            time.sleep(0.3)
+        supervisor.let_go()
+        time.sleep(0.4)
+        folders = (process.folder / f"task/{tid}" for tid in process.threads())
+        assert "0" not in {read_status(folder)["TracerPid"] for folder in folders}
+        assert_as_untraced(target)

@@ -31,6 +31,7 @@ _MAX_UNREAD_HOLDS = 10_000
 _STOP_SECONDS = _GATHER_SECONDS = 1
 _WATCH_SECONDS, _GATHER_POLL_SECONDS = 0.02, 0.002
 _STOPS_IN_A_ROUND = 16
+_TOGETHER_SECONDS = 30
 # Some steps of a scan, such as the first naming of a stack, give no sign of life.
 _PATIENCE_WITH_A_SCAN = 6
 _GONE = (ProcessLookupError, FileNotFoundError)
@@ -59,7 +60,7 @@ class Session:
         self._exiting: dict[int, float] = {}
         # A launched command that has yet to run any code of its own.
         self._unstarted: int | None = None
-        self._is_leaving = False
+        self._leaving_since = math.inf
         self._next_watch = 0.0
 
     def escort(self, pid: int, how: Escorting, is_launched: bool = False) -> None:
@@ -144,7 +145,11 @@ class Session:
     def leave(self) -> None:
         """A thread whose call has to be seen through stays until that ends."""
         self.stop_escorting()
-        self._is_leaving = True
+        self._leaving_since = min(self._leaving_since, time.monotonic())
+
+    @property
+    def _is_leaving(self) -> bool:
+        return self._leaving_since < math.inf
 
     def is_over(self) -> bool:
         if not self._is_leaving:
@@ -184,12 +189,12 @@ class Session:
         """All threads, since a signal for one that is stopped goes to wake another.
 
         An ignored signal for the process is queued only while its main thread is traced. So that
-        one is the last to be seized, and the first to be let go.
+        one is the last to be seized.
         """
         events = [Event.CLONE, *[Event.EXEC, Event.EXIT] * bool(how)]
         events += [Event.FORK, Event.VFORK] * bool(how and how.follows_forks)
         options, process = sum(event.option for event in events), Process(pid)
-        self._is_leaving, tried = False, set(self._threads)
+        self._leaving_since, tried = math.inf, set(self._threads)
         while untried := set(process.threads()) - tried:
             if len(untried) > 1:
                 self._wakeups.watch_threads()
@@ -277,12 +282,20 @@ class Session:
         return any(thread.tracee.tid in each.tids for each in self._holds.values())
 
     def _let_run(self, thread: Thread) -> None:
-        is_next = thread.tracee.tid == thread.pid or thread.pid not in self._threads
-        if self._is_leaving and is_next and not thread.needs_supervisor:
+        if self._is_leaving and not thread.needs_supervisor and self._may_go_alone(thread):
             del self._threads[thread.tracee.tid]
             thread.resume(detach=True)
         else:
             thread.resume()
+
+    def _may_go_alone(self, thread: Thread) -> bool:
+        """An ignored signal for a traced thread can wake any other, so they all go together.
+
+        But while they stay, new calls may be disturbed before the last has ended, and so forever.
+        """
+        if time.monotonic() < self._leaving_since + _TOGETHER_SECONDS:
+            return len(self._siblings(thread.pid)) == 1
+        return thread.tracee.tid == thread.pid or thread.pid not in self._threads
 
     def _siblings(self, pid: int) -> list[Thread]:
         return [each for each in self._threads.values() if each.pid == pid]
