@@ -309,6 +309,7 @@ struct time_out {
 /* ---- Heap ---- */
 
 #define NO_REGISTER 255
+#define PEEK_BYTES 65536
 #define DISTANCES 1024
 
 enum call_shape {

@@ -44,6 +44,9 @@ class Holder:
     blocks: tuple[Block, ...] = ()
     # If an exec freed it: which of the process's execs during the trace, from 1.
     before_exec: int | None = None
+    # What would be lost but for the scan's doubts.
+    unproven_bytes: int = 0
+    unproven_count: int = 0
 
     @property
     def verdict(self) -> str:
@@ -62,8 +65,10 @@ class Scan:
     longest_pause: float
     # Whether it saw the process at one instant.
     is_exact: bool
-    # Whether stale pointers in free blocks may have hidden lost ones.
+    # Whether stale pointers, or blocks that could not be listed, may have hidden lost ones.
     is_lower_bound: bool
+    # Why the blocks with no pointer are not called lost. Each completes "..., because ...".
+    doubts: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

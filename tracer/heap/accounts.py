@@ -179,9 +179,10 @@ class Accounts:
         self, heap: TracedHeap, ledger: Ledger, blocks: Blocks, young: Records
     ) -> int:
         """The lost blocks of stacks that have no older one to show, and are not suppressed."""
-        if not heap.reachability or not (chosen := heap.reachability.lost & young).any():
+        found = heap.reachability
+        if not found or found.scan.doubts or not (chosen := found.unreached & young).any():
             return 0
-        chosen &= ~np.isin(blocks.origin, blocks.origin[heap.reachability.lost & ~young])
+        chosen &= ~np.isin(blocks.origin, blocks.origin[found.unreached & ~young])
         return sum(
             holder.count
             for holder in ledger.heap_holders(blocks, chosen, 0, listed=False)

@@ -131,7 +131,7 @@ class Follower:
     def _retire(self, heap: TracedHeap, ending: str) -> None:
         """A child is listed if it lost anything, or may have, or was killed while it held some."""
         found, has_blocks = heap.reachability, bool(heap.usage["blocks"])
-        has_lost = found.lost.any() if found else has_blocks
+        has_lost = found.unreached.any() if found else has_blocks
         if not (has_lost or (has_blocks and ending.startswith("was killed"))):
             self.ended_unlisted += 1
         elif len(self.ended) < _MAX_ENDED_CHILDREN:

@@ -112,12 +112,18 @@ class Ledger:
             "count": grouping.sums(scale),
         }
         if reachability:
-            lost = reachability.lost[shown]
-            columns["lost_bytes"], columns["lost_count"] = (
-                grouping.sums(sizes * lost),
-                grouping.sums(scale * lost),
-            )
-            columns["indirect_bytes"] = grouping.sums(sizes * reachability.indirect[shown])
+            unreached = reachability.unreached[shown]
+            found = {
+                "bytes": grouping.sums(sizes * unreached),
+                "count": grouping.sums(scale * unreached),
+            }
+            if reachability.scan.doubts:
+                columns |= {f"unproven_{unit}": sums for unit, sums in found.items()}
+                for name in ("lost_bytes", "lost_count", "indirect_bytes"):
+                    columns[name] = [None if count else 0 for count in found["count"]]
+            else:
+                columns |= {f"lost_{unit}": sums for unit, sums in found.items()}
+                columns["indirect_bytes"] = grouping.sums(sizes * reachability.indirect[shown])
             columns["held_by"] = self._roots(grouping, blocks, shown)
         if rate:
             columns["error_bytes"] = [

@@ -13,16 +13,15 @@ from tracer.heap.tables import Blocks, HeapTables
 from tracer.heap.traced import TracedHeap
 from tracer.kernel.pages import touched_pages
 from tracer.kernel.tracing import Kernel
-from tracer.scan.glibc import FreeChunks
-from tracer.scan.graph import Flags
-from tracer.scan.roots import IN_REGISTER
+from tracer.scan.chunks import walk_chunks
+from tracer.scan.roots import Place
 from tracer.scan.scanner import Reachability, ScanFailed
 from tracer.scan.threads import ThreadWatch
 from tracer.session.progress import Interrupted
 from tracer.stacks.collector import StackCollector
 from tracer.supervisor.thread import HeldThread
 from tracer.target.mappings import read_mappings
-from tracer.target.memory import Checkpoint, LiveMemory, Span, Words
+from tracer.target.memory import Checkpoint, Flags, LiveMemory, Span, Words
 from tracer.target.process import Process, Stat
 
 CUT_SHORT = "tracing was cut short, and a block that was freed since could look lost"
@@ -64,13 +63,15 @@ def scan_heap(
         if kernel.describe(heap.process.live_folder()).image != heap.image:
             raise ScanFailed("it called exec")
         # Only glibc's free blocks can be told, so under the others a missed free must be ruled out.
-        if heap.may_miss_frees and not heap.glibc and reachability.lost.any():
+        if heap.may_miss_frees and not heap.glibc and reachability.unreached.any():
             if heap.gate and heap.gate.can_be_bypassed():
                 raise ScanFailed(
                     "it can call free through a pointer, around the gate; use --sample"
                 )
             since = max(heap.complete_since, heap.gate.complete_since if heap.gate else 0)
-            reachability.held_by[reachability.lost & (source.blocks.time < since)] = IN_REGISTER
+            reachability.held_by[reachability.unreached & (source.blocks.time < since)] = (
+                Place.REGISTER
+            )
         heap.blocks, heap.reachability = source.blocks, reachability
     except ScanFailed as reason:
         heap.not_scanned = str(reason)
@@ -86,10 +87,11 @@ def freed_unseen(kernel: Kernel, heap: TracedHeap, blocks: Blocks) -> Flags:
         return heap.reachability.freed
     with contextlib.suppress(OSError):
         if heap.may_miss_frees and heap.glibc and len(blocks) and not heap.ended_at:
-            process = heap.process
-            memory = LiveMemory(process, touched_pages(process, read_mappings(process)))
-            threads = list(ThreadWatch(kernel, process).roots.values())
-            return FreeChunks(memory, heap.glibc, threads).has_freed(blocks.address, blocks.size)
+            process, mappings = heap.process, read_mappings(heap.process)
+            memory = LiveMemory(process, touched_pages(process, mappings))
+            pointers = [each.thread_pointer for each in ThreadWatch(kernel, process).roots.values()]
+            chunks = walk_chunks(memory, mappings, heap.glibc, pointers)
+            return chunks.have_freed(memory, blocks.address, blocks.size)
     return np.zeros(len(blocks), bool)
 
 

@@ -17,7 +17,7 @@ from tracer.kernel.maps import Map, Records
 from tracer.kernel.tracing import Kernel
 from tracer.target.memory import Checkpoint, no_checkpoint
 
-HEAP_FILES = ("blocks.c", "heap.c", "chains.c")
+HEAP_FILES = ("blocks.c", "heap.c", "chains.c", "peek.c")
 Usage = dict[str, int]
 NO_USAGE: Usage = {name: 0 for name, _ in struct.heap_usage._fields_}
 

@@ -4,6 +4,7 @@ libbpf can read BTF too, but refuses a kernel that has a kind of type newer than
 reader is small enough to know every kind.
 """
 
+import functools
 import struct
 from collections.abc import Iterator
 from pathlib import Path
@@ -72,3 +73,8 @@ class KernelTypes:
             else:
                 for inner, inner_offset in self._members(member_type):
                     yield inner, offset + inner_offset
+
+
+@functools.cache
+def running_kernel_types() -> KernelTypes:
+    return KernelTypes(KERNEL_BTF.read_bytes())

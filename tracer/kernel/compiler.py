@@ -13,7 +13,7 @@ from typing import Any
 from tracer.abi import BPF_SOURCES
 from tracer.cache import cached
 from tracer.errors import MemtraceError
-from tracer.kernel.btf import KERNEL_BTF, KernelTypes
+from tracer.kernel.btf import KERNEL_BTF, KernelTypes, running_kernel_types
 from tracer.kernel.requirements import find_bcc
 
 _HEADERS = ("shared.h", "kernel.h", "x86_64.h")
@@ -26,10 +26,20 @@ def compile_files(files: Sequence[str]) -> dict[str, Any]:
     source = "".join(
         f'#line 1 "{name}"\n{(BPF_SOURCES / name).read_text()}' for name in (*_HEADERS, *files)
     )
-    bcc, btf = find_bcc(), KERNEL_BTF.read_bytes()
-    key = f"{source}{bcc}{(bcc / 'libbcc.py').stat().st_mtime}{hashlib.sha256(btf).hexdigest()}"
-    compiled: dict[str, Any] = json.loads(cached("bpf", key, lambda: _run_bcc(bcc, source, btf)))
+    bcc = find_bcc()
+    key = f"{source}{bcc}{(bcc / 'libbcc.py').stat().st_mtime}{_digest_of_inputs()}"
+    compiled: dict[str, Any] = json.loads(cached("bpf", key, lambda: _run_bcc(bcc, source)))
     return compiled
+
+
+def _digest_of_inputs() -> str:
+    """All else that the bytecode depends on: the kernel, the headers, and this compiler."""
+    headers = sorted(each for each in (BPF_SOURCES / "include").rglob("*") if each.is_file())
+    code = (Path(__file__), _WORKER, _WORKER.with_name("btf.py"))
+    digest = hashlib.sha256()
+    for path in (KERNEL_BTF, *headers, *code):
+        digest.update(path.name.encode() + hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()
 
 
 def _kernel_definitions(source: str, types: KernelTypes) -> list[str]:
@@ -44,8 +54,8 @@ def _kernel_definitions(source: str, types: KernelTypes) -> list[str]:
     ]
 
 
-def _run_bcc(bcc: Path, source: str, btf: bytes) -> bytes:
-    flags = ["-w", *_kernel_definitions(source, KernelTypes(btf))]
+def _run_bcc(bcc: Path, source: str) -> bytes:
+    flags = ["-w", *_kernel_definitions(source, running_kernel_types())]
     worker = subprocess.run(
         [sys.executable, "-I", "-S", "-B", _WORKER],
         input=json.dumps({"bcc": str(bcc), "source": source, "flags": flags}).encode(),

@@ -16,11 +16,11 @@ from tracer.target.process import Process
 
 # The process cannot change its mappings while the kernel goes through one batch.
 _BATCH_PAGES = 2**16
-_PRESENT_OR_SWAPPED, _FILE_OR_SHARED = np.uint64(3 << 62), np.uint64(1 << 61)
-_PAGEMAP_SCAN, _IS_FILE, _IS_PRESENT_OR_SWAPPED = 0xC0606610, 4, 8 | 16
+# In an entry of /proc/PID/pagemap. The last type of swap stands for a marker, with no page.
+_PRESENT, _SWAPPED, _GUARD, _SWAP_TYPE = 1 << 63, 1 << 62, 1 << 58, 31
+_PRESENT_OR_SWAPPED, _FILE_OR_SHARED = np.uint64(_PRESENT | _SWAPPED), np.uint64(1 << 61)
+_PAGEMAP_SCAN, _IS_FILE, _IS_PRESENT_OR_SWAPPED, _IS_GUARD = 0xC0606610, 4, 8 | 16, 256
 _SCANNED_REGIONS = 4096
-_LARGEST_RESERVATION = 2**30
-_SHARED_MEMORY = ("/dev/zero", "/dev/shm/")
 
 
 class _ScanRequest(ctypes.Structure):
@@ -62,7 +62,8 @@ class PageMap:
         request = _ScanRequest(ctypes.sizeof(_ScanRequest), start=start, end=end)
         request.vec, request.vec_len = self._regions.ctypes.data, _SCANNED_REGIONS
         request.max_pages, request.category_anyof_mask = _BATCH_PAGES, _IS_PRESENT_OR_SWAPPED
-        request.category_inverted = request.category_mask = _IS_FILE * own
+        unwanted = _IS_FILE * own | _IS_GUARD * can_scan(_IS_GUARD)
+        request.category_inverted = request.category_mask = unwanted
         while request.start < end:
             self._checkpoint()
             count = fcntl.ioctl(self._file, _PAGEMAP_SCAN, request)
@@ -85,13 +86,24 @@ class PageMap:
                 used &= entries & _FILE_OR_SHARED == 0
             yield (np.flatnonzero(used) + first).astype(np.uint64) * np.uint64(PAGE)
 
+    def have_content(self, pages: Iterable[int]) -> list[int]:
+        """Without those that have gone since, and the guards that the kernel lists as swapped."""
+
+        def has_content(page: int) -> bool:
+            entry = int.from_bytes(os.pread(self._file.fileno(), 8, page // PAGE * 8), "little")
+            is_marker = entry & _GUARD or entry & _SWAP_TYPE == _SWAP_TYPE
+            return bool(entry & _PRESENT or (entry & _SWAPPED and not is_marker))
+
+        return sorted(filter(has_content, pages))
+
 
 @functools.cache
-def can_scan() -> bool:
+def can_scan(category: int = 0) -> bool:
     """From Linux 6.7 the kernel lists the pages in use. Before, it describes every address."""
+    request = _ScanRequest(ctypes.sizeof(_ScanRequest), category_mask=category)
     with Path("/proc/self/pagemap").open("rb") as pagemap:
         try:
-            fcntl.ioctl(pagemap, _PAGEMAP_SCAN, _ScanRequest(ctypes.sizeof(_ScanRequest)))
+            fcntl.ioctl(pagemap, _PAGEMAP_SCAN, request)
         except OSError:
             return False
     return True
@@ -117,9 +129,8 @@ def _joined(mappings: Iterable[Mapping]) -> list[tuple[int, int, bool]]:
 
 
 def _may_hold_data(mapping: Mapping) -> bool:
-    is_device = mapping.path.startswith("/dev/") and not mapping.path.startswith(_SHARED_MEMORY)
-    if is_device or mapping.is_code_file or mapping.path.startswith(("[v", "[uprobes")):
+    """What is shared and cannot be written is better read from its file."""
+    is_kernels = mapping.path.startswith(("[v", "[uprobes")) or mapping.is_io_uring
+    if is_kernels or mapping.is_device:
         return False
-    if mapping.permissions.startswith("---"):
-        return not mapping.inode and mapping.size <= _LARGEST_RESERVATION
-    return mapping.is_private or "w" in mapping.permissions
+    return mapping.is_private or "w" in mapping.permissions or not mapping.path.startswith("/")

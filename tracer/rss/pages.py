@@ -8,7 +8,7 @@ import numpy as np
 from tracer.heap.tables import Blocks
 from tracer.kernel.pages import PageMap
 from tracer.target.mappings import read_mappings
-from tracer.target.memory import PAGE, Words
+from tracer.target.memory import PAGE, Flags, Words, index_in
 from tracer.target.process import Process
 
 _HUGE_PAGE = 2**21
@@ -76,7 +76,5 @@ def attributed_pages(faults: Blocks, at_start: Words, residency: Residency) -> B
     )
 
 
-def _among(pages: Words, ordered: Words) -> np.typing.NDArray[np.bool_]:
-    if not len(ordered):
-        return np.zeros(len(pages), bool)
-    return np.asarray(ordered.take(ordered.searchsorted(pages), mode="clip") == pages)
+def _among(pages: Words, ordered: Words) -> Flags:
+    return index_in(ordered, pages)[1]

@@ -1,16 +1,13 @@
 """The pointers between blocks, and what follows from them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tracer.target.memory import PAGE_WORDS, Span, Words, inside
+from tracer.scan.extents import Indexes
+from tracer.target.memory import Flags, Span, Words, inside
 
-Indexes = NDArray[np.int32]
-Flags = NDArray[np.bool_]
 # The address of each pointer, and the block that it points to.
 Roots = tuple[Words, Indexes]
 MAX_POINTERS = 300_000_000
@@ -20,46 +17,16 @@ class TooManyPointers(Exception):
     pass
 
 
-@dataclass(frozen=True)
-class Extents:
-    """Blocks in the order of their addresses, none inside another."""
-
-    starts: Words
-    # A pointer refers to a block up to its `sizes`. The block's own words go on to `usable`.
-    sizes: Words
-    usable: Words
-
-    def __len__(self) -> int:
-        return len(self.starts)
-
-    def where(self, chosen: Flags) -> "Extents":
-        return Extents(self.starts[chosen], self.sizes[chosen], self.usable[chosen])
-
-    def targets(self, values: Words) -> tuple[Flags, Indexes]:
-        """Which values point into a block, and those blocks."""
-        index = self.starts.searchsorted(values, "right") - 1
-        hit = values - self.starts[index] < self.sizes[index]
-        return hit, index[hit].astype(np.int32)
-
-    def pointers_in(self, pages: Words, rows: Words) -> tuple[Words, Indexes, Indexes]:
-        """Each pointer's address, the block that it lies in (or -1), and the block it points to."""
-        words = rows.reshape(-1)
-        span = self.starts[-1] + self.sizes[-1] - self.starts[0]
-        places = np.flatnonzero(words - self.starts[0] < span)
-        hit, targets = self.targets(words[places])
-        places = places[hit]
-        addresses = pages[places // PAGE_WORDS] + (places % PAGE_WORDS * 8).astype(np.uint64)
-        index = self.starts.searchsorted(addresses, "right") - 1
-        sources = np.where(addresses - self.starts[index] < self.usable[index], index, -1)
-        return addresses, sources.astype(np.int32), targets
-
-
 class Graph:
     def __init__(self, blocks: int) -> None:
         self._blocks = blocks
         self._edges = [(np.zeros(0, np.int32), np.zeros(0, np.int32))]
         self._roots = [(np.zeros(0, np.uint64), np.zeros(0, np.int32))]
         self._size = 0
+
+    def __len__(self) -> int:
+        """How many pointers have been added."""
+        return self._size
 
     def add(self, addresses: Words, sources: Indexes, targets: Indexes) -> None:
         is_root = sources < 0
@@ -75,11 +42,15 @@ class Graph:
         if self._size > MAX_POINTERS:
             raise TooManyPointers
 
+    def keep(self, targets: Indexes, place: int) -> None:
+        """Adds roots that are all in one place."""
+        self.add_roots(np.full(len(targets), place, np.uint64), targets)
+
     def roots(self) -> Roots:
         self._roots = [_joined(self._roots)]
         return self._roots[0]
 
-    def take_roots(self, spans: Sequence[Span]) -> Roots:
+    def take_roots(self, spans: Sequence[Span] | Words) -> Roots:
         """Removes the roots that lie in the spans, and returns them."""
         addresses, targets = self.roots()
         taken = inside(addresses, spans)
@@ -139,6 +110,19 @@ class Graph:
         part = Graph(int(chosen.sum()))
         part._edges = [(numbers[sources[kept]], numbers[targets[kept]])]
         return part
+
+    def add_among(self, other: "Graph", chosen: Flags, held_by: Words) -> None:
+        """Adds another graph's pointers to the chosen blocks, which are those of this one.
+
+        `held_by` has the root of each block that is not chosen.
+        """
+        numbers, (addresses, targets) = renumbered(chosen), other.roots()
+        self.add_roots(addresses[chosen[targets]], numbers[targets[chosen[targets]]])
+        sources, targets = other._all_edges()
+        sources, targets = sources[chosen[targets]], targets[chosen[targets]]
+        self.add(
+            held_by[sources], np.where(chosen[sources], numbers[sources], -1), numbers[targets]
+        )
 
     def _all_edges(self) -> tuple[Indexes, Indexes]:
         self._edges = [_joined(self._edges)]

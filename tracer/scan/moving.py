@@ -11,12 +11,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from tracer.kernel.pages import touched_pages
-from tracer.scan.graph import Extents, Flags, Graph, Roots
-from tracer.scan.roots import IN_REGISTER, dead_stack_spans
+from tracer.scan.graph import Roots
+from tracer.scan.roots import dead_stack_spans
 from tracer.scan.snapshot import MAX_PAGES, Camera, Snapshot
+from tracer.scan.suspects import Suspects
 from tracer.scan.threads import ThreadRoots
 from tracer.target.mappings import read_mappings
-from tracer.target.memory import PAGE, PAGE_WORDS, Checkpoint, LiveMemory, Words, inside
+from tracer.target.memory import (
+    PAGE,
+    PAGE_WORDS,
+    Checkpoint,
+    Flags,
+    LiveMemory,
+    Words,
+    index_in,
+    inside,
+)
 from tracer.target.process import Process
 
 _MAX_PASSES = 40
@@ -53,9 +63,9 @@ class Confirmation:
     def __init__(
         self,
         process: Process,
+        memory: LiveMemory,
         camera: Camera,
-        suspects: Extents,
-        graph: Graph,
+        suspects: Suspects,
         hashes: PageHashes,
         below_stacks: Roots,
         checkpoint: Checkpoint,
@@ -64,12 +74,13 @@ class Confirmation:
         self._below_stacks = below_stacks
         self._checkpoint = checkpoint
         self._process = process
+        self._memory = memory
         self._camera = camera
         self._suspects = suspects
-        self._graph = graph
+        self._graph = suspects.graph
         self._hashes = hashes
         self._hot = np.zeros(0, np.uint64)
-        self._lost = len(suspects)
+        self._lost = suspects.count_lost()
 
     def run(self, threads: Sequence[ThreadRoots]) -> bool:
         """Adds what it finds to the graph. Returns False if pointers never stopped turning up."""
@@ -89,17 +100,18 @@ class Confirmation:
         return False
 
     def _has_news(self) -> bool:
-        before, self._lost = self._lost, int((self._graph.reach() == 0).sum())
+        before, self._lost = self._lost, self._suspects.count_lost()
         return self._lost < before
 
     def _read_changed_pages(self) -> None:
         pages = touched_pages(self._process, read_mappings(self._process), self._checkpoint)
         hot = [self._hot]
-        for batch, rows in LiveMemory(self._process, pages, self._checkpoint).batches():
+        for batch, rows in self._memory.among(pages).batches():
             if (changed := self._hashes.note(batch, rows)).any():
                 hot.append(batch[changed])
-                self._graph.add(*self._suspects.pointers_in(batch[changed], rows[changed]))
+                self._graph.add(*self._suspects.pointers_in_changed(batch, rows, changed).columns)
         self._hashes.end_pass()
+        self._suspects.read_first_queues()
         self._hot, self._touched = np.unique(np.concatenate(hot)), pages
 
     def _read_in_pauses(self, threads: Sequence[ThreadRoots]) -> bool:
@@ -109,9 +121,7 @@ class Confirmation:
         for _ in range(_SNAPSHOTS):
             # A thread that moves a pointer has the addresses of both places at hand.
             at_hand = np.unique(nearby & ~np.uint64(PAGE - 1))
-            at_hand = at_hand[
-                self._touched.take(self._touched.searchsorted(at_hand), mode="clip") == at_hand
-            ]
+            at_hand = at_hand[index_in(self._touched, at_hand)[1]]
             limit = _PAGES_IN_A_SNAPSHOT
             pages = np.union1d(self._hot[:limit], at_hand[: limit // 2])
             if not (snapshot := self._camera.take(lambda: pages)):  # noqa: B023
@@ -122,7 +132,7 @@ class Confirmation:
 
     def _add_snapshot(self, snapshot: Snapshot) -> Words:
         """Returns the values in the registers, and on the top of each stack."""
-        memory = LiveMemory(self._process, self._touched)
+        memory = self._memory.among(self._touched)
         dead = dead_stack_spans(memory, read_mappings(self._process), snapshot.threads)
         # A stack may have grown over them, and not have changed since.
         addresses, targets = self._below_stacks
@@ -130,14 +140,12 @@ class Confirmation:
         self._graph.add_roots(addresses[is_live], targets[is_live])
         for batch, rows in snapshot.memory.batches():
             # A page that is as it was has been judged already, with its free chunks left out.
-            changed = self._hashes.note(batch, rows)
-            addresses, sources, targets = self._suspects.pointers_in(batch[changed], rows[changed])
-            live = ~inside(addresses, dead)
-            self._graph.add(addresses[live], sources[live], targets[live])
+            if (changed := self._hashes.note(batch, rows)).any():
+                found = self._suspects.pointers_in_changed(batch, rows, changed)
+                self._graph.add(*found.where(~inside(found.addresses, dead)).columns)
         self._hashes.end_pass(keep=False)
         registers = np.concatenate([thread.values for thread in snapshot.threads])
-        targets = self._suspects.targets(registers)[1]
-        self._graph.add_roots(np.full(len(targets), IN_REGISTER, np.uint64), targets)
+        self._suspects.keep_by_registers(registers)
         tops = b"".join(snapshot.memory.read(each.sp & ~7, 512) for each in snapshot.threads)
         stack_pointers = np.array([each.sp for each in snapshot.threads], np.uint64)
         return np.concatenate((registers, stack_pointers, np.frombuffer(tops, np.uint64)))

@@ -1,9 +1,8 @@
 """What memory counts as a root, and what to call a root."""
 
 import bisect
-import contextlib
-import re
-from collections.abc import Sequence
+import enum
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -11,38 +10,58 @@ from tracer.binary.symbolizer import Names, readable_name
 from tracer.scan.threads import ThreadRoots
 from tracer.target.loader import LoadedObject
 from tracer.target.mappings import GLIBC_ARENA_ALIGNMENT, Mapping
-from tracer.target.memory import PAGE, Memory, Span, Words, inside, is_touched
-from tracer.target.process import Process, read_text
+from tracer.target.memory import PAGE, Memory, Span, Words, index_in, inside
+from tracer.target.thread_stacks import ThreadStack, stack_of, stacks_ending_in
 from tracer.target.x86_64 import FLOATING_POINT_AFTER_SP, RED_ZONE
 
-# A root's address is this if it is in a register, or kept by the kernel for epoll or a timer.
-IN_REGISTER, IN_KERNEL = 1, 2
 _SEARCHED_BYTES = 2**24
+
+
+class Place(enum.IntEnum):
+    """Stands for the address of a root that is not in the process's memory."""
+
+    REGISTER = enum.auto()
+    EPOLL = enum.auto()
+    EVENTFD = enum.auto()
+    PIPE = enum.auto()
+    SOCKET = enum.auto()
+    IO_URING = enum.auto()
+    AIO = enum.auto()
+    SIGNAL = enum.auto()
+    FILE = enum.auto()
+
+
+_PLACE_NAMES: dict[int, str] = {
+    Place.REGISTER: "a register",
+    Place.EPOLL: "epoll or a timer, in the kernel",
+    Place.EVENTFD: "an eventfd, in the kernel",
+    Place.PIPE: "a pipe, in the kernel",
+    Place.SOCKET: "a socket, in the kernel",
+    Place.IO_URING: "io_uring, in the kernel",
+    Place.AIO: "an AIO request, in the kernel",
+    Place.SIGNAL: "a queued signal, in the kernel",
+    Place.FILE: "a memfd or a deleted file",
+}
 
 
 def dead_stack_spans(
     memory: Memory, mappings: Sequence[Mapping], threads: Sequence[ThreadRoots]
 ) -> list[Span]:
     """What lies below each stack pointer, and the stacks that glibc keeps from ended threads."""
-    spans = []
-    for before, mapping in zip((None, *mappings), mappings, strict=False):
-        has_guard = before and before.guards(mapping)
-        is_thread_stack = has_guard and not mapping.inode and mapping.start % GLIBC_ARENA_ALIGNMENT
-        if not (is_thread_stack or mapping.path == "[stack]"):
-            continue
-        users = [t for t in threads if mapping.start <= t.sp < mapping.end]
-        owners = [t for t in threads if mapping.start <= t.thread_pointer < mapping.end]
-        if len(users) == 1 and (
-            [t.tid for t in owners] == [users[0].tid] or mapping.path == "[stack]"
-        ):
-            spans.append((mapping.start, max(mapping.start, users[0].sp - RED_ZONE)))
-        elif (
-            is_thread_stack
-            and not users
-            and not owners
-            and (block := _control_block(memory, mapping))
-        ):
-            spans.append((mapping.start, block))
+    spans, stack_pointers = [], sorted(thread.sp for thread in threads)
+    owners = {thread.thread_pointer: thread for thread in threads}
+    for stack in _stacks(memory, mappings, threads):
+        first, last = (
+            bisect.bisect(stack_pointers, at) for at in (stack.start, stack.control_block)
+        )
+        users, owner = stack_pointers[first:last], owners.get(stack.control_block)
+        if owner and users == [owner.sp]:
+            spans.append((stack.start, max(stack.start, owner.sp - RED_ZONE)))
+        elif stack.has_guard and not (users or owner):
+            spans.append((stack.start, stack.control_block))
+    for main in (each for each in mappings if each.path == "[stack]"):
+        if len(users := [sp for sp in stack_pointers if main.start <= sp < main.end]) == 1:
+            spans.append((main.start, max(main.start, users[0] - RED_ZONE)))
     suspended = _suspended_stack_pointers(memory, mappings, spans, threads)
     ends = suspended.take(suspended.searchsorted(np.array([a for a, _ in spans], np.uint64)))
     return [
@@ -84,27 +103,26 @@ def _suspended_stack_pointers(
     return np.sort(np.concatenate(found))
 
 
-def _control_block(memory: Memory, stack: Mapping) -> int | None:
-    """It ends a thread's stack, and its first and third words point at itself."""
-    last_page = np.uint64(stack.end - PAGE)
-    if not is_touched(memory, stack.end - PAGE):
-        return None
-    words = np.frombuffer(memory.read(stack.end - PAGE, PAGE).ljust(PAGE, b"\0"), np.uint64)
-    own = last_page + np.arange(len(words) - 2, dtype=np.uint64) * np.uint64(8)
-    found = own[(words[:-2] == own) & (words[2:] == own)]
-    return int(found[0]) if len(found) else None
-
-
-def kernel_held_values(process: Process) -> Words:
-    """An event loop may keep its only pointer to a connection in epoll."""
-    folder, values = process.live_folder(), []
-    for link in (folder / "fd").iterdir():
-        with contextlib.suppress(OSError):
-            if link.readlink().name == "anon_inode:[eventpoll]":
-                values += re.findall(r"data: *(\w+)", read_text(folder / "fdinfo" / link.name))
-    with contextlib.suppress(OSError):
-        values += re.findall(r"signal: \d+/(\w+)", read_text(folder / "timers"))
-    return np.array([int(value, 16) for value in values], np.uint64)
+def _stacks(
+    memory: Memory, mappings: Sequence[Mapping], threads: Sequence[ThreadRoots]
+) -> Iterator[ThreadStack]:
+    """Of threads, live and ended. Nothing is touched just above a stack, but perhaps a guard."""
+    anonymous = [each for each in mappings if not each.inode and each.path != "[heap]"]
+    pages = memory.pages[inside(memory.pages, [(each.start, each.end) for each in anonymous])]
+    is_last = ~index_in(pages, pages + np.uint64(2 * PAGE))[1]
+    is_last |= ~index_in(pages, pages + np.uint64(PAGE))[1]
+    is_last |= np.isin(pages, np.array([each.end - PAGE for each in anonymous], np.uint64))
+    found = {each.control_block: each for each in stacks_ending_in(memory, pages[is_last])}
+    yield from found.values()
+    for pointer in {each.thread_pointer for each in threads} - found.keys():
+        at = bisect.bisect(mappings, pointer, key=lambda each: each.start) - 1
+        if at < 1 or pointer >= (own := mappings[at]).end:
+            continue
+        if stack := stack_of(memory, pointer):
+            yield stack
+        # Another C library's stack is a mapping above a guard.
+        elif mappings[at - 1].guards(own) and not own.inode and own.start % GLIBC_ARENA_ALIGNMENT:
+            yield ThreadStack(own.start, pointer, has_guard=True)
 
 
 class RootNames:
@@ -118,7 +136,7 @@ class RootNames:
         self._mappings = mappings
         self._threads = threads
         self._names: dict[int, Names] = {}
-        self._known = {IN_REGISTER: "a register", IN_KERNEL: "epoll or a timer, in the kernel"}
+        self._known = dict(_PLACE_NAMES)
 
     def describe(self, address: int) -> str:
         if address not in self._known:
@@ -141,8 +159,9 @@ class RootNames:
 
     def _region(self, address: int) -> str:
         mapping = self._mappings[bisect.bisect(self._mappings, address, key=lambda m: m.start) - 1]
-        for thread in self._threads:
-            if mapping.start <= thread.sp < mapping.end:
+        # Stacks may share a mapping. The nearest stack pointer below the address is its own.
+        for thread in sorted(self._threads, key=lambda each: -each.sp):
+            if mapping.start <= thread.sp <= address + RED_ZONE and thread.sp < mapping.end:
                 return f"the stack of thread {thread.tid}"
             if abs(address - thread.thread_pointer) < PAGE:
                 return f"a thread-local variable of thread {thread.tid}"

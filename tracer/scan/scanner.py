@@ -1,6 +1,6 @@
 """Scans a process for pointers to its blocks, as gently as its size and activity allow."""
 
-import functools
+import contextlib
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -10,26 +10,37 @@ from typing import Protocol
 import numpy as np
 
 from tracer.capture.heap import Scan
-from tracer.kernel.pages import touched_pages
+from tracer.kernel.memory import KernelMemory
+from tracer.kernel.pages import PageMap, touched_pages
 from tracer.kernel.tracing import Kernel
-from tracer.scan.glibc import FreeChunks, usable_sizes
-from tracer.scan.graph import Extents, Flags, Graph, TooManyPointers, renumbered
+from tracer.scan.chunks import NO_CHUNKS, Chunks, walk_chunks
+from tracer.scan.file_roots import FileRoots
+from tracer.scan.graph import Graph, TooManyPointers, renumbered
+from tracer.scan.kernel_roots import KernelRoots
 from tracer.scan.moving import Confirmation, PageHashes
-from tracer.scan.roots import (
-    IN_KERNEL,
-    IN_REGISTER,
-    RootNames,
-    dead_stack_spans,
-    kernel_held_values,
-)
+from tracer.scan.nodes import Nodes
+from tracer.scan.roots import Place, RootNames, dead_stack_spans
 from tracer.scan.snapshot import Camera
+from tracer.scan.suspects import Suspects
 from tracer.scan.threads import ThreadRoots, ThreadWatch, stopped_thread
 from tracer.supervisor.client import Supervisor
 from tracer.supervisor.session import TooSlow
 from tracer.supervisor.thread import HeldThread
 from tracer.target.loader import LoadedObject, loaded_objects
 from tracer.target.mappings import read_mappings
-from tracer.target.memory import PAGE, Checkpoint, LiveMemory, Memory, Span, Words, inside
+from tracer.target.memory import (
+    PAGE,
+    PAGE_WORDS,
+    Checkpoint,
+    Flags,
+    LiveMemory,
+    Memory,
+    Span,
+    Words,
+    batch_slices,
+    index_in,
+    inside,
+)
 from tracer.target.process import Process
 from tracer.units import counted, format_size
 
@@ -62,7 +73,8 @@ class Reachability:
     describe_root: Callable[[int], str]
 
     @property
-    def lost(self) -> Flags:
+    def unreached(self) -> Flags:
+        """They are lost, unless the scan has doubts."""
         result: Flags = self.held_by == 0
         return result
 
@@ -91,22 +103,33 @@ class Scanner:
         self._hashes = PageHashes()
         self._step = "finding its pages"
         self._checkpoint: Checkpoint = lambda: progress(lambda: self._step)
+        self._held = KernelRoots(KernelMemory(kernel.programs), process, self._checkpoint)
+        self._unreadable: set[int] = set()
+        self._unread: set[str] = set()
+        # Whether only weak pointers keep some blocks.
+        self._may_be_chance = False
 
     def scan_gently(self) -> Reachability:
         """No thread is paused for over 10 ms."""
-        camera = Camera(self._kernel, self._supervisor, self._process)
+        camera = Camera(self._kernel, self._supervisor, self._process, self._held, self._unreadable)
         now = time.monotonic_ns()
         if snapshot := camera.take(self._touched_pages):
             self._read(snapshot.memory, snapshot.threads, now)
-            return self._result(snapshot.threads, camera.longest_pause, is_exact=True)
+            self._drop_stale_roots(snapshot.memory, snapshot.threads)
+            return self._result(snapshot.threads, lambda: camera.longest_pause)
 
         watch = ThreadWatch(self._kernel, self._process)
-        threads = list(watch.roots.values())
-        self._read(self._live_memory(), threads, now, hashed=True)
-        is_exact = not watch.have_run()
-        if not is_exact and not self._held_by.all():
-            self._confirm(camera, threads)
-        return self._result(threads, camera.longest_pause, is_exact=is_exact)
+        threads, memory = list(watch.roots.values()), self._live_memory()
+        self._read(memory, threads, now, hashed=True)
+        self._held.read_first()
+        if has_run := bool(watch.have_run()):
+            self._walk_again(memory, threads)
+        self._drop_stale_roots(memory, threads)
+
+        def confirm(suspects: Suspects, suspected: Flags) -> None:
+            self._confirm(suspects, suspected, memory, camera, threads)
+
+        return self._result(threads, lambda: camera.longest_pause, confirm if has_run else None)
 
     def scan_paused(self) -> Reachability:
         """A thread that must not be stopped has to sleep through it."""
@@ -120,13 +143,14 @@ class Scanner:
                         continue
                     threads = watch.with_stopped(pause.threads)
                     self._read_now(threads)
+                    self._held.read_all(self._mappings)
                     if watch.have_run() - tids:
                         raise ScanFailed("a thread woke from I/O during the pause; try again")
             except PermissionError:
                 raise ScanFailed("a debugger is attached, so it cannot be paused") from None
             except TooSlow:
                 raise ScanFailed("one of its threads did not stay stopped") from None
-            return self._result(threads, self._supervisor.pause_seconds, is_exact=True)
+            return self._result(threads, lambda: self._supervisor.pause_seconds)
         raise ScanFailed("it starts or wakes threads faster than they can be paused")
 
     def scan_held(self, held: Sequence[HeldThread], dead: Sequence[Span] = ()) -> Reachability:
@@ -138,102 +162,180 @@ class Scanner:
             for t, d in zip(threads, is_dead, strict=True)
         ]
         self._read_now(threads, dead)
-        return self._result(threads, 0, is_exact=True)
-
-    @functools.cached_property
-    def _held_by(self) -> Words:
-        """Worked out when it is first needed, which is after any pause."""
-        return self._graph.reach()
+        return self._result(threads, lambda: 0)
 
     def _read_now(self, threads: Sequence[ThreadRoots], dead: Sequence[Span] = ()) -> None:
-        self._read(self._live_memory(), threads, time.monotonic_ns(), dead)
+        self._read(memory := self._live_memory(), threads, time.monotonic_ns())
+        self._drop_stale_roots(memory, threads, dead)
 
     def _live_memory(self) -> LiveMemory:
-        return LiveMemory(self._process, self._touched_pages(), self._checkpoint)
+        return LiveMemory(self._process, self._touched_pages(), self._checkpoint, self._unreadable)
 
     def _touched_pages(self) -> Words:
         self._mappings = read_mappings(self._process)
         return touched_pages(self._process, self._mappings, self._checkpoint)
 
+    def _walk(self, memory: Memory, threads: Sequence[ThreadRoots]) -> Chunks:
+        self._step = "walking its heap"
+        pointers = [each.thread_pointer for each in threads]
+        return (
+            walk_chunks(memory, self._mappings, self._glibc, pointers) if self._glibc else NO_CHUNKS
+        )
+
     def _read(
-        self,
-        memory: Memory,
-        threads: Sequence[ThreadRoots],
-        before: int,
-        dead: Sequence[Span] = (),
-        *,
-        hashed: bool = False,
+        self, memory: Memory, threads: Sequence[ThreadRoots], before: int, *, hashed: bool = False
     ) -> None:
         self._step = "listing its blocks"
         starts, sizes, from_glibc = self._source.read(before, self._checkpoint)
-        usable = np.where(from_glibc, usable_sizes(sizes), sizes)
-        # A pool's arena holds other blocks. It is left out, so it counts as a root and as kept.
-        self._is_plain = np.append(starts[:-1] + sizes[:-1] <= starts[1:], True)[: len(starts)]
-        self._extents = Extents(starts, np.maximum(sizes, 1), usable).where(self._is_plain)
+        self._chunks = chunks = self._walk(memory, threads)
         self._freed = np.zeros(len(starts), bool)
-        self._graph = graph = Graph(len(self._extents))
-        self._scanned_bytes = len(memory.pages) * PAGE
-        self._is_lower_bound = not from_glibc.all() or not self._glibc
-        if not len(self._extents):
+        if self._source.may_miss_frees and self._glibc:
+            self._freed[from_glibc] = chunks.have_freed(
+                memory, starts[from_glibc], sizes[from_glibc]
+            )
+        self._nodes = nodes = Nodes.of(starts, sizes, from_glibc, self._freed, chunks)
+        self._graph, self._weak = Graph(len(nodes.extents)), Graph(len(nodes.extents))
+        self._pages, self._is_all_glibc = memory.pages, bool(from_glibc.all())
+        if not nodes.is_node.any():
             return
-        done, total = 0, format_size(self._scanned_bytes)
+        total = format_size(len(memory.pages) * PAGE)
         try:
             for pages, rows in memory.batches():
-                done += len(pages)
+                done = memory.pages.searchsorted(pages[-1])
                 self._step = f"{100 * done // len(memory.pages)}% of {total}"
-                graph.add(*self._extents.pointers_in(pages, rows))
+                if (found := nodes.extents.pointers_in(pages, rows)).is_weak.any():
+                    self._weak.add(*found.where(found.is_weak).columns)
+                    found = found.where(~found.is_weak)
+                self._graph.add(*found.columns)
                 if hashed:
                     self._hashes.note(pages, rows)
         except TooManyPointers:
             raise ScanFailed("it holds over 300 million pointers") from None
         self._hashes.end_pass()
 
-        self._step, stale = "following pointers", list(dead)
-        if self._glibc:
-            free = FreeChunks(memory, self._glibc, threads)
-            stale += free.spans
-            self._is_lower_bound |= not free.is_complete
-            if self._source.may_miss_frees:
-                self._freed[:] = free.has_freed(starts, sizes)
-        graph.take_roots(stale)
-        self._below_stacks = graph.take_roots(dead_stack_spans(memory, self._mappings, threads))
-        registers = np.concatenate([thread.values for thread in threads])
-        for place, values in (
-            (IN_REGISTER, registers),
-            (IN_KERNEL, kernel_held_values(self._process)),
-        ):
-            targets = self._extents.targets(values)[1]
-            graph.add_roots(np.full(len(targets), place, np.uint64), targets)
+    def _walk_again(self, memory: Memory, threads: Sequence[ThreadRoots]) -> None:
+        """Only what is free after the pass held nothing live. A chunk that changed was not lost."""
+        self._chunks = chunks = self._walk(memory, threads)
+        others = np.flatnonzero(~self._nodes.is_recorded).astype(np.int32)
+        index, is_same = index_in(chunks.starts, self._nodes.extents.starts[others])
+        is_same[is_same] = (
+            chunks.sizes[index[is_same]] == self._nodes.extents.usable[others[is_same]]
+        )
+        self._graph.keep(others[~is_same], Place.REGISTER)
 
-    def _confirm(self, camera: Camera, threads: Sequence[ThreadRoots]) -> None:
-        suspected = self._held_by == 0
-        graph = self._graph.among(suspected)
-        suspects = self._extents.where(suspected)
+    def _drop_stale_roots(
+        self, memory: Memory, threads: Sequence[ThreadRoots], dead: Sequence[Span] = ()
+    ) -> None:
+        self._step = "following pointers"
+        spans, below = dead_stack_spans(memory, self._mappings, threads), []
+        for graph in (self._graph, self._weak):
+            graph.take_roots(self._chunks.stale)
+            graph.take_roots(dead)
+            below.append(graph.take_roots(spans))
+        self._below_stacks = tuple(map(np.concatenate, zip(*below, strict=True)))
+
+    def _confirm(
+        self,
+        suspects: Suspects,
+        suspected: Flags,
+        memory: LiveMemory,
+        camera: Camera,
+        threads: Sequence[ThreadRoots],
+    ) -> None:
         addresses, targets = self._below_stacks
         below = addresses[suspected[targets]], renumbered(suspected)[targets[suspected[targets]]]
-        self._step = f"making sure of {counted(len(suspects), 'block')} with no pointer"
+        self._step = f"making sure of {counted(suspects.count_lost(), 'block')} with no pointer"
         confirmation = Confirmation(
-            self._process, camera, suspects, graph, self._hashes, below, self._checkpoint
+            self._process, memory, camera, suspects, self._hashes, below, self._checkpoint
         )
         if not confirmation.run(threads):
             raise ScanFailed("its threads move pointers about too fast to be sure; try --pause")
+        self._held.read_all(self._mappings)
         # A block that has been freed since was reachable, and so was all that it pointed to.
-        chosen = self._is_plain.copy()
-        chosen[self._is_plain] = suspected
-        freed = np.flatnonzero(~self._source.still_held(chosen)).astype(np.int32)
-        graph.add_roots(np.full(len(freed), IN_REGISTER, np.uint64), freed)
-        self._held_by[suspected] = graph.reach()
+        chosen = self._nodes.is_node.copy()
+        chosen[self._nodes.is_node] = suspected[self._nodes.is_recorded]
+        freed = np.flatnonzero(suspects.is_recorded)[~self._source.still_held(chosen)]
+        suspects.graph.keep(freed.astype(np.int32), Place.REGISTER)
+
+    def _search_files(self, suspects: Suspects) -> None:
+        self._step = "reading the files that it maps"
+        files = FileRoots(self._process, self._checkpoint)
+        for pages, rows in files.mapped(self._mappings, self._pages):
+            suspects.add_pages(pages, rows)
+        for place, content in files.unnamed():
+            suspects.keep_by(place, content)
+        self._unread |= files.unread
+
+    def _search_protected_pages(self, suspects: Suspects) -> None:
+        """Some kernels let only a ptracer read them."""
+        with PageMap(self._process) as pagemap:
+            pages, missed = np.array(pagemap.have_content(self._unreadable), np.uint64), []
+        for batch in (pages[part] for part in batch_slices(pages)):
+            self._checkpoint()
+            contents = [b""] * len(batch)
+            with contextlib.suppress(PermissionError):
+                contents = self._supervisor.read_pages(self._process, batch.tolist())
+            missed += batch[[not each for each in contents]].tolist()
+            rows = np.frombuffer(b"".join(each or bytes(PAGE) for each in contents), np.uint64)
+            suspects.add_pages(batch, rows.reshape(-1, PAGE_WORDS))
+        if missed:
+            size = format_size(len(set(missed)) * PAGE)
+            self._unread.add(f"{size} of its memory, from {missed[0]:#x},")
+
+    def _reach(
+        self, threads: Sequence[ThreadRoots], confirm: Callable[[Suspects, Flags], None] | None
+    ) -> Words:
+        """What is slow to search is searched only for blocks that nothing else leads to."""
+        held_by, nodes = self._graph.reach(), self._nodes
+        suspected = held_by == 0
+        if not suspected[nodes.is_recorded].any():
+            return held_by
+        suspects = Suspects(
+            nodes.extents.where(suspected),
+            nodes.is_recorded[suspected],
+            self._graph.among(suspected),
+            self._held,
+        )
+        suspects.keep_by_registers(np.concatenate([thread.values for thread in threads]))
+        surely_lost = suspects.count_lost()
+        suspects.graph.add_among(self._weak, suspected, held_by)
+        self._may_be_chance = suspects.count_lost() < surely_lost
+        if suspects.count_lost():
+            self._held.read_all(self._mappings)
+        if confirm and suspects.count_lost():
+            confirm(suspects, suspected)
+        for search in (self._search_protected_pages, self._search_files):
+            if suspects.count_lost():
+                search(suspects)
+        if suspects.count_lost():
+            self._unread |= self._held.unread
+        else:
+            self._unread.clear()
+        held_by[suspected] = suspects.graph.reach()
+        return held_by
 
     def _result(
-        self, threads: Sequence[ThreadRoots], pause: float, *, is_exact: bool
+        self,
+        threads: Sequence[ThreadRoots],
+        longest_pause: Callable[[], float],
+        confirm: Callable[[Suspects, Flags], None] | None = None,
     ) -> Reachability:
-        held_by = np.full(len(self._is_plain), IN_REGISTER, np.uint64)
-        indirect = np.zeros(len(self._is_plain), bool)
+        """`confirm` is for a process that ran during the pass."""
+        nodes, reached = self._nodes, self._reach(threads, confirm)
+        held_by = np.full(len(nodes.is_node), Place.REGISTER, np.uint64)
+        indirect = np.zeros(len(nodes.is_node), bool)
+        held_by[nodes.is_node] = reached[nodes.is_recorded]
         self._checkpoint()
-        held_by[self._is_plain] = self._held_by
-        self._checkpoint()
-        indirect[self._is_plain] = self._graph.indirectly_lost(self._held_by == 0)
+        indirect[nodes.is_node] = self._graph.indirectly_lost(reached == 0)[nodes.is_recorded]
         names = RootNames(loaded_objects(self._process), self._mappings, threads)
-        seconds = time.monotonic() - self._started
-        scan = Scan(self._scanned_bytes, seconds, pause, is_exact, bool(self._is_lower_bound))
+        # The rings of an io_uring keep the user data of requests that have ended.
+        may_be_stale = self._may_be_chance or any(each.is_io_uring for each in self._mappings)
+        scan = Scan(
+            len(self._pages) * PAGE,
+            time.monotonic() - self._started,
+            longest_pause(),
+            is_exact=not confirm,
+            is_lower_bound=may_be_stale or not (self._is_all_glibc and self._chunks.is_complete),
+            doubts=tuple(f"{each} could not be read" for each in sorted(self._unread)),
+        )
         return Reachability(scan, held_by, indirect, self._freed, names.describe)

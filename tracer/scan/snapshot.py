@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracer.kernel.tracing import Kernel
+from tracer.scan.kernel_roots import KernelRoots
 from tracer.scan.threads import ThreadRoots, ThreadWatch
 from tracer.supervisor.client import Supervisor
 from tracer.supervisor.session import TooSlow
@@ -16,6 +17,7 @@ from tracer.target.process import Process, Stat
 
 # What is left of 10 ms is for letting the threads go.
 _PAUSE_SECONDS = 0.007
+_QUEUE_SECONDS = 0.001
 MAX_PAGES = 4096
 _ATTEMPTS = 10
 _MAX_STOPPED_THREADS = 64
@@ -30,7 +32,16 @@ class Snapshot:
 class Camera:
     """It stops only the threads that have been seen to run. The others must sleep through it."""
 
-    def __init__(self, kernel: Kernel, supervisor: Supervisor, process: Process) -> None:
+    def __init__(
+        self,
+        kernel: Kernel,
+        supervisor: Supervisor,
+        process: Process,
+        held: KernelRoots,
+        unreadable: set[int],
+    ) -> None:
+        self._held = held
+        self._unreadable = unreadable
         self._kernel = kernel
         self._supervisor = supervisor
         self._process = process
@@ -41,6 +52,7 @@ class Camera:
         """`choose_pages` is asked again, within the pause, if new pages were touched."""
         # Written now, so that no page fault of memtrace's own falls into the pause.
         rows = np.full((MAX_PAGES, PAGE_WORDS), 0, np.uint64)
+        self._held.read_first()
         for _ in range(_ATTEMPTS):
             watch = ThreadWatch(self._kernel, self._process)
             faults, started, pages = self._faults(), time.thread_time(), choose_pages()
@@ -48,7 +60,7 @@ class Camera:
             self._active = watch.stoppable(self._active | watch.running)
             if len(pages) > MAX_PAGES or len(self._active) > _MAX_STOPPED_THREADS:
                 return None
-            memory = LiveMemory(self._process, pages)
+            memory = LiveMemory(self._process, pages, unreadable=self._unreadable)
             pause = self._supervisor.paused(self._process, self._active, _PAUSE_SECONDS)
             try:
                 with pause if self._active else contextlib.nullcontext() as hold:
@@ -61,6 +73,7 @@ class Camera:
                     for at in range(0, len(pages), BATCH_PAGES):
                         batch = pages[at : at + BATCH_PAGES]
                         memory.read_into(batch, rows[at : at + len(batch)])
+                    self._held.read_first(_QUEUE_SECONDS)
             except (TooSlow, ProcessLookupError):
                 continue
             except PermissionError:
@@ -70,6 +83,8 @@ class Camera:
                     self.longest_pause = max(self.longest_pause, self._supervisor.pause_seconds)
             if not (woken := watch.have_run() - self._active):
                 threads = watch.with_stopped(hold.threads if hold else ())
+                # The end of a long queue is still there.
+                self._held.read_first()
                 return Snapshot(CopiedMemory(pages, rows[: len(pages)]), threads)
             self._active |= woken
         return None

@@ -87,6 +87,14 @@ class Supervisor:
         """Runs a job that can be pickled, in the supervisor. Raises TooSlow if the hold is over."""
         return self._call(Session.run_on, hold.number, tid, job)
 
+    def read_pages(self, process: Process, pages: list[int]) -> list[bytes]:
+        """Also protected ones, or no bytes. Raises PermissionError if a debugger has it."""
+        return self._call(Session.read_pages, process.pid, pages)
+
+    def replace(self, process: Process, address: int, old: bytes, new: bytes) -> None:
+        """Writes to a read-only page too, unless it no longer has the old bytes."""
+        self._call(Session.replace, process.pid, address, old, new)
+
     def stop_escorting(self) -> int:
         """Returns how many holds were too many to report."""
         was_escorting, self._is_escorting = self._is_escorting, False

@@ -7,6 +7,7 @@ from every thread, without waking it, when the tracer's own thread ends. So a se
 import contextlib
 import itertools
 import math
+import mmap
 import os
 import select
 import signal
@@ -21,6 +22,7 @@ from tracer.supervisor.loading import Loading
 from tracer.supervisor.signals import must_fault_untraced
 from tracer.supervisor.thread import Thread
 from tracer.supervisor.wakeups import Wakeups
+from tracer.target.address_space import AddressSpace
 from tracer.target.call_numbers import SYSTEM_CALLS
 from tracer.target.process import Process, Stat, read_status
 from tracer.target.ptrace import Event, Tracee, next_with_news
@@ -141,6 +143,23 @@ class Session:
         # The kernel restarts a call only on its way out of a stop like the first.
         thread.interrupt()
         return result
+
+    def read_pages(self, pid: int, pages: list[int]) -> list[bytes]:
+        space, contents = self._as_tracer(pid), dict.fromkeys(pages, b"")
+        for page in pages:
+            with contextlib.suppress(OSError):
+                contents[page] = space.read(page, mmap.PAGESIZE)
+        return list(contents.values())
+
+    def replace(self, pid: int, address: int, old: bytes, new: bytes) -> None:
+        space = self._as_tracer(pid)
+        if space.read(address, len(old)) == old:
+            space.write(address, new)
+
+    def _as_tracer(self, pid: int) -> AddressSpace:
+        """With proc_mem.force_override=ptrace, only a tracer gets past a page's protection."""
+        self._seize(pid, None)
+        return AddressSpace(Process(pid).live_folder())
 
     def leave(self) -> None:
         """A thread whose call has to be seen through stays until that ends."""

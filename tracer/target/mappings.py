@@ -10,6 +10,9 @@ from tracer.target.process import DELETED, Process, read_text
 
 # glibc's arenas, other than the first, grow in regions that are aligned to this.
 GLIBC_ARENA_ALIGNMENT = 2**26
+IO_URING = "anon_inode:[io_uring]"
+_FILES_IN_DEV = ("/dev/zero", "/dev/shm/", "/dev/hugepages", "/dev/mqueue/")
+_SHARED_MEMORY = ("/dev/shm/", "/dev/zero", "/memfd:", "/SYSV", "[anon_shmem")
 _LINE = re.compile(r"^(\w+)-(\w+) (\S+) (\w+) (\S+) (\d+) *(.*)$", re.MULTILINE)
 
 
@@ -34,6 +37,19 @@ class Mapping:
     @property
     def is_private(self) -> bool:
         return self.permissions[3] == "p"
+
+    @property
+    def is_shared_memory(self) -> bool:
+        return self.path.startswith(_SHARED_MEMORY)
+
+    @property
+    def is_device(self) -> bool:
+        """To read its memory may have effects."""
+        return self.path.startswith("/dev/") and not self.path.startswith(_FILES_IN_DEV)
+
+    @property
+    def is_io_uring(self) -> bool:
+        return self.path == IO_URING
 
     def guards(self, above: "Mapping") -> bool:
         """Whether it is inaccessible and lies just below, as the guard of a thread's stack does."""

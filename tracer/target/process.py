@@ -7,11 +7,13 @@ import re
 import select
 import struct
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from tracer.errors import MemtraceError
-from tracer.libc import pidfd_open
+from tracer.libc import pidfd_open, system_call
+from tracer.target.call_numbers import SYSTEM_CALLS
 
 _PF_FORKNOEXEC = 0x00000040
 _PF_KTHREAD = 0x00200000
@@ -109,6 +111,18 @@ def cpu_seconds(pid: int) -> float:
 
 def read_status(folder: Path) -> dict[str, str]:
     return dict(re.findall(r"^([^:\n]+):[ \t]*(.*)$", read_text(folder / "status"), re.MULTILINE))
+
+
+def read_in_ipc_namespace(folder: Path, path: Path) -> str:
+    """As that task would see it. Only a thread that ends afterwards enters the namespace."""
+
+    def read() -> str:
+        with (folder / "ns/ipc").open("rb") as namespace:
+            system_call(SYSTEM_CALLS["setns"], namespace.fileno(), 0)
+        return read_text(path)
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(read).result()
 
 
 def own_id(folder: Path) -> int:

@@ -30,6 +30,8 @@ def register_offset(name: str) -> int:
     return 8 * REGISTERS.index(name)
 
 
+# A process's addresses have this many bits. A program may keep a tag in those above.
+ADDRESS_BITS = 47
 # A function may keep values this far below its stack pointer.
 RED_ZONE = 128
 # In a ucontext_t: how many words lie between the saved stack pointer and `fpregs`.

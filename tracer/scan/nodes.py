@@ -1,0 +1,48 @@
+"""The nodes of a scan: the recorded blocks, and every other block that glibc has handed out."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracer.scan.chunks import Chunks, usable_sizes
+from tracer.scan.extents import Extents
+from tracer.target.memory import Flags, Words
+
+# Blocks are aligned to this, so the bits below it may hold a tag.
+_ALIGNMENT = 16
+
+
+@dataclass(frozen=True)
+class Nodes:
+    extents: Extents
+    # For each node: whether it was recorded. For each recorded block: whether it is a node.
+    is_recorded: Flags
+    is_node: Flags
+
+    @classmethod
+    def of(
+        cls, starts: Words, sizes: Words, from_glibc: Flags, freed: Flags, chunks: Chunks
+    ) -> "Nodes":
+        """A pool's arena holds other blocks. It is no node, so it counts as a root and as kept."""
+        is_node = ~freed
+        starts, sizes, from_glibc = starts[is_node], sizes[is_node], from_glibc[is_node]
+        room = np.diff(starts, append=np.uint64(2**63))
+        is_node[~freed] = is_plain = sizes <= room
+        recorded = Extents(
+            starts,
+            np.maximum(sizes, np.minimum(room, _ALIGNMENT)),
+            np.where(from_glibc, usable_sizes(sizes), sizes),
+        ).where(is_plain)
+
+        # The last recorded block that starts before a chunk's end is the one that may be in it.
+        last = starts.searchsorted(chunks.starts + chunks.sizes)
+        reached = np.append(np.uint64(0), np.maximum.accumulate(starts + np.maximum(sizes, 1)))
+        is_other = reached[last] <= chunks.starts
+        others, usable = chunks.starts[is_other], chunks.sizes[is_other]
+        at = recorded.starts.searchsorted(others)
+        extents = Extents(
+            np.insert(recorded.starts, at, others),
+            np.insert(recorded.sizes, at, usable),
+            np.insert(recorded.usable, at, usable),
+        )
+        return cls(extents, np.insert(np.ones(len(recorded), bool), at, False), is_node)

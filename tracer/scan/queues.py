@@ -1,0 +1,93 @@
+"""The bytes that wait in the kernel's queues. Reading them takes none out, and opens no file."""
+
+import errno
+import mmap
+import socket
+import struct
+from collections.abc import Iterator
+
+from tracer.kernel.memory import KernelMemory, field, find_offset, offset
+
+_MAX_PIPE_BUFFERS, _MAX_FRAGMENTS, _MAX_BUFFER_BYTES = 2**20, 64, 2**24
+_MAX_AIO_CONTEXTS = 2**16
+# A skb_frag_t: a page, a length and an offset.
+_FRAGMENT = struct.Struct("QII")
+
+
+def pipe_contents(memory: KernelMemory, pipe: int) -> Iterator[bytes]:
+    """Takes a struct pipe_inode_info. The oldest bytes come first."""
+    info, size = memory.whole(pipe, "pipe_inode_info"), offset("pipe_buffer")
+    head, tail, slots = (
+        field(info, f"pipe_inode_info.{n}", 4) for n in ("head", "tail", "ring_size")
+    )
+    if not (head - tail) % 2**32 <= slots <= _MAX_PIPE_BUFFERS:
+        raise OSError(errno.EAGAIN, "the pipe has changed")
+    for slot in range(tail, tail + (head - tail) % 2**32):
+        buffer = memory.read(field(info, "pipe_inode_info.bufs") + slot % slots * size, size)
+        length, start = (field(buffer, f"pipe_buffer.{n}", 4) for n in ("len", "offset"))
+        yield _in_page(memory, field(buffer, "pipe_buffer.page"), length, start)
+
+
+def socket_queues(memory: KernelMemory, sock: int) -> list[int]:
+    """What a struct sock has received, and what it has sent that may not have arrived."""
+    content = memory.whole(sock, "sock")
+    queues = [sock + offset(f"sock.sk_{name}_queue") for name in ("receive", "write")]
+    if field(content, "sock_common.skc_family", 2) == socket.AF_UNIX:
+        if find_offset("unix_sock.peer") and (peer := memory.follow(sock, "unix_sock.peer")):
+            queues.append(peer + offset("sock.sk_receive_queue"))
+    elif (field(content, "sock.sk_type", 2), field(content, "sock.sk_protocol", 2)) == (
+        socket.SOCK_DGRAM,
+        socket.IPPROTO_UDP,
+    ):
+        queues.append(sock + offset("udp_sock.reader_queue"))
+    return queues
+
+
+def socket_contents(memory: KernelMemory, queue: int) -> Iterator[bytes]:
+    for buffer in memory.links(queue):
+        yield from _buffer_contents(memory, buffer)
+
+
+def queued_signals(memory: KernelMemory, pending: int) -> Iterator[bytes]:
+    """Takes a struct sigpending. sigqueue and timers send a pointer along."""
+    for link in memory.links(pending + offset("sigpending.list")):
+        yield memory.whole(link + offset("sigqueue.info"), "kernel_siginfo")
+
+
+def aio_requests(memory: KernelMemory, task: int) -> Iterator[bytes]:
+    """Those of io_submit that may wait without end, as a poll does."""
+    if not find_offset("mm_struct.ioctx_table"):
+        return
+    if table := memory.follow(task, "task_struct.mm", "mm_struct.ioctx_table"):
+        count = min(
+            _MAX_AIO_CONTEXTS, field(memory.whole(table, "kioctx_table"), "kioctx_table.nr", 4)
+        )
+        for context in filter(None, memory.words(table + offset("kioctx_table.table"), count)):
+            for link in memory.links(context + offset("kioctx.active_reqs")):
+                yield memory.whole(link - offset("aio_kiocb.ki_list"), "aio_kiocb")
+
+
+def _buffer_contents(memory: KernelMemory, address: int, depth: int = 0) -> Iterator[bytes]:
+    buffer = memory.whole(address, "sk_buff")
+    length, paged = (field(buffer, f"sk_buff.{name}", 4) for name in ("len", "data_len"))
+    if not paged <= length <= _MAX_BUFFER_BYTES:
+        raise OSError(errno.EAGAIN, "the buffer has changed")
+    yield memory.read(field(buffer, "sk_buff.data"), length - paged)
+    if not paged:
+        return
+    shared = field(buffer, "sk_buff.head") + field(buffer, "sk_buff.end", 4)
+    info = memory.read(shared, offset("skb_shared_info.frags"))
+    count = min(_MAX_FRAGMENTS, field(info, "skb_shared_info.nr_frags", 1))
+    for fragment in _FRAGMENT.iter_unpack(memory.read(shared + len(info), count * _FRAGMENT.size)):
+        yield _in_page(memory, *fragment)
+    chained = 0 if depth else field(info, "skb_shared_info.frag_list")
+    for _ in range(_MAX_FRAGMENTS):
+        if chained:
+            yield from _buffer_contents(memory, chained, 1)
+            chained = memory.follow(chained, "sk_buff.next")
+
+
+def _in_page(memory: KernelMemory, page: int, length: int, start: int) -> bytes:
+    if not page or page % offset("page") or start + length > _MAX_BUFFER_BYTES + mmap.PAGESIZE:
+        raise OSError(errno.EAGAIN, "the buffer has changed")
+    return memory.read(memory.page_address(page) + start, length)

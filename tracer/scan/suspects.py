@@ -1,0 +1,57 @@
+"""The blocks that no pointer in memory leads to, and the other places that may still hold one."""
+
+import numpy as np
+
+from tracer.scan.extents import Extents, Pointers
+from tracer.scan.graph import Graph
+from tracer.scan.kernel_roots import KernelRoots
+from tracer.scan.roots import Place
+from tracer.target.memory import PAGE, Flags, Words, index_in
+
+_CHUNK_HEADER = np.uint64(16)
+
+
+class Suspects:
+    def __init__(
+        self, extents: Extents, is_recorded: Flags, graph: Graph, held: KernelRoots
+    ) -> None:
+        """The graph has the edges between them."""
+        self.extents = extents
+        self.is_recorded = is_recorded
+        self.graph = graph
+        self._held = held
+        # The size of the graph when it was last searched, and the result.
+        self._counted = -1, 0
+
+    def count_lost(self) -> int:
+        """Of those that were recorded."""
+        for place, content in self._held.take():
+            self.keep_by(place, content)
+        if self._counted[0] != len(self.graph):
+            self._counted = len(self.graph), int((self.graph.reach()[self.is_recorded] == 0).sum())
+        return self._counted[1]
+
+    def read_first_queues(self) -> None:
+        self._held.read_first()
+
+    def keep_by(self, place: Place, content: bytes) -> None:
+        self.graph.keep(self.extents.targets_in(content), place)
+
+    def add_pages(self, pages: Words, rows: Words) -> None:
+        self.graph.add(*self.extents.pointers_in(pages, rows).columns)
+
+    def keep_by_registers(self, values: Words) -> None:
+        """Inside realloc, a thread may know its new block only by the header."""
+        self.graph.keep(self.extents.targets(values)[1], Place.REGISTER)
+        by_header = self.extents.targets(values + _CHUNK_HEADER)[1]
+        self.graph.keep(by_header[~self.is_recorded[by_header]], Place.REGISTER)
+
+    def pointers_in_changed(self, pages: Words, rows: Words, changed: Flags) -> Pointers:
+        """A block that was not recorded may have been freed and reused there. It is a root."""
+        # A pointer may lie across two pages.
+        is_near = np.convolve(changed, np.ones(3))[1:-1] > 0
+        found = self.extents.pointers_in(pages[is_near], rows[is_near])
+        ends = (found.addresses + np.uint64(at) & ~np.uint64(PAGE - 1) for at in (0, 7))
+        found = found.where(np.logical_or(*(index_in(pages[changed], end)[1] for end in ends)))
+        found.sources[~self.is_recorded[found.sources]] = -1
+        return found
