@@ -112,10 +112,12 @@ static __always_inline void add_block(struct heap_usage *used, struct block_key 
         return;
     if (entry) {
         /* An entry is still in use if its block was freed by a path with no probe. */
-        if (entry->time == VACANT)
+        if (entry->time == VACANT) {
             ADD(level->vacancies, -1);
-        else
+        } else {
+            ADD(used->unseen_frees, 1);
             account(used, level, entry, -1);
+        }
         entry->size = block->size;
         entry->origin = block->origin;
         /* Python may be reading, so the entry counts only once it is whole. */

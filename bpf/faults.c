@@ -6,6 +6,7 @@
 #define SIG_DFL 0
 #define SIG_IGN 1
 #define SIGNAL_UNKILLABLE 0x40
+#define MAX_CALLS_TO_ABORT 8
 #define SIGINFO_CODE 8
 #define SIGINFO_ADDRESS 16
 
@@ -14,6 +15,7 @@ struct signals {
     struct sender sender;
     struct fault handled;
     struct fault fatal;
+    u64 likely_message;
 };
 
 BPF_F_TABLE("hash", u32, struct signals, signals, 4096, 0);
@@ -112,17 +114,31 @@ static __always_inline bool is_unkillable(void)
     return read_u32(signal + OFFSET_signal_struct__flags) & SIGNAL_UNKILLABLE;
 }
 
+/* glibc maps a page for its message, starts that with the size, and then only raises the signal. */
+static __always_inline void note_likely_message(struct signals *received)
+{
+    struct thread *thread = known_thread();
+    u32 size;
+
+    if (thread && thread->calls - thread->mapped_at <= MAX_CALLS_TO_ABORT &&
+        !bpf_probe_read_user(&size, 4, (void *)thread->mapped) && size == thread->mapped_bytes)
+        received->likely_message = thread->mapped;
+}
+
 /* glibc keeps the message for core files, whether or not it could be written anywhere. */
-static __always_inline void read_abort_message(struct crash_event *crash, struct walk *walk)
+static __always_inline void read_abort_message(struct crash_event *crash, struct walk *walk,
+                                               u64 likely)
 {
     u64 frame = walk->stack.frames[0], record = 0;
     u32 module = frame >> FRAME_MODULE_SHIFT;
     u64 *distance = abort_messages.lookup(&module);
 
-    if (!walk->stack.depth || !distance || !*distance)
-        return;
-    bpf_probe_read_user(&record, 8,
-                        (void *)(crash->fatal.pc - (frame & FRAME_OFFSET_MASK) + *distance));
+    /* A program can abort before Python has read its libraries. */
+    if (!walk->stack.depth)
+        record = likely;
+    else if (distance && *distance)
+        bpf_probe_read_user(&record, 8,
+                            (void *)(crash->fatal.pc - (frame & FRAME_OFFSET_MASK) + *distance));
     /* The text follows its size, an int. */
     if (record)
         bpf_probe_read_user_str(crash->message, MAX_MESSAGE, (void *)record + 4);

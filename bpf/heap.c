@@ -8,32 +8,13 @@
 #define MAP_FAILED ADDRESS_MAX
 /* A call that is further down than this is taken to be on another stack. */
 #define MAX_NESTING_BYTES 32768
+#define PF_SIGNALED 0x400
+#define FREED_SLOTS 4096
+#define STRING_PART 65536
+#define MAX_STRING_PARTS 256
 
-/* The outermost probed call that a thread is in. */
-struct pending_call {
-    /* The caller's frame. Its stack pointer is 0 when no call is pending. */
-    struct cursor caller;
-    struct probe_site site;
-    u64 image;
-    u64 size;
-    u64 count;
-    u64 result_address;
-    u64 time;
-    /* What a resize gave up on entry, to be put back if it fails. */
-    u64 old_address;
-    struct block old_block;
-    /* Whether only an exception could keep its end from being seen. */
-    u64 may_throw;
-    /* What follows belongs to the thread, and not to the call. */
-    u64 last_caller_sp;
-    u64 calls;
-    u64 running_ns;
-    u64 waiting_ns;
-    /* How far the freeing of a linked list has come. */
-    u64 chain_next;
-    u64 chain_offset;
-    /* With sampling: the bytes to the next sample, or 0 before the first draw. */
-    u64 until_sample;
+struct string_part {
+    char text[STRING_PART];
 };
 
 enum note { NOTE_ADDRESS, NOTE_SIZE, NOTE_FUNCTION, NOTE_TIME };
@@ -41,13 +22,19 @@ enum note { NOTE_ADDRESS, NOTE_SIZE, NOTE_FUNCTION, NOTE_TIME };
 BPF_F_TABLE("hash", u32, struct pending_call, calls, CAPACITY(65536, 4096), ON_DEMAND);
 /* The calls that a signal handler or a coroutine has left for a while, by their caller's frame. */
 BPF_TABLE("lru_hash", struct block_key, struct pending_call, suspended_calls, 1024);
+/* The thread that left a call which it had not entered, by the caller's frame. */
+BPF_TABLE("lru_hash", struct block_key, u32, stray_returns, 1024);
+/* Some of the addresses that were freed last, each with its image and the function that did it. */
+BPF_ARRAY(freed_lately, u64, FREED_SLOTS);
+/* Only written, to learn a length. */
+BPF_ARRAY(string_parts, struct string_part, 1);
 /* The untraced processes that may have breakpoints, and the images that they have them from. */
 BPF_TABLE("lru_hash", u32, u64, heirs, 4096);
 BPF_F_TABLE("array", u32, u64, distances, DISTANCES, BPF_F_MMAPABLE);
 
 static __always_inline u64 argument(struct pt_regs *registers, u8 offset, u64 otherwise)
 {
-    return offset == NO_REGISTER ? otherwise : register_at(registers, offset);
+    return offset >= STRING_LENGTH ? otherwise : register_at(registers, offset);
 }
 
 #define COOKIE(type, context) \
@@ -85,11 +72,27 @@ static __always_inline bool is_nested(struct pending_call *outer, struct probe_s
            is_running(outer);
 }
 
+/* A coroutine can be left in one thread, and go on in another. */
+static __always_inline bool has_returned_elsewhere(struct pending_call *call)
+{
+    struct block_key key = {call->caller.sp, call->image};
+    u32 *tid = stray_returns.lookup(&key);
+
+    if (!tid || *tid == (u32)bpf_get_current_pid_tgid())
+        return false;
+    stray_returns.delete(&key);
+    return true;
+}
+
 /* The call counts as dropped until it is resumed. */
 static __always_inline void suspend(struct pending_call *call)
 {
     struct block_key key = {call->caller.sp, call->image};
 
+    if (has_returned_elsewhere(call)) {
+        COUNT_DROP(dropped_allocations);
+        return;
+    }
     suspended_calls.update(&key, call);
     if (!call->may_throw)
         COUNT_DROP(dropped_allocations);
@@ -150,6 +153,57 @@ static __always_inline void read_clocks(struct heap_usage *used, struct pending_
 #endif
 }
 
+static __always_inline u64 *freed_slot(struct block_key *key, u64 *mark)
+{
+    u64 hash = mix(mix(0, key->image), key->address);
+    u32 slot = hash % FREED_SLOTS;
+
+    *mark = hash << 16;
+    return freed_lately.lookup(&slot);
+}
+
+/* An address that one function frees twice was handed out in between, by a path with no probe.
+ * Another function may only have been called by the first.
+ */
+static __always_inline void note_free(struct heap_usage *used, struct block_key *key,
+                                      struct probe_site site)
+{
+    u64 mark, *slot = freed_slot(key, &mark);
+
+    ADD(used->frees, 1);
+    if (!slot || site.flags & SITE_FREES_TWICE)
+        return;
+    if (*slot == (mark | site.function))
+        ADD(used->unseen_allocations, 1);
+    else if ((*slot ^ mark) >> 16)
+        *slot = mark | site.function;
+}
+
+static __always_inline void note_allocation(struct heap_usage *used, struct block_key *key)
+{
+    u64 mark, *slot = freed_slot(key, &mark);
+
+    ADD(used->allocations, 1);
+    if (slot && !((*slot ^ mark) >> 16))
+        *slot = 0;
+}
+
+static __always_inline u64 string_size(u64 address)
+{
+    u32 zero = 0;
+    struct string_part *part = string_parts.lookup(&zero);
+
+#pragma nounroll
+    for (u64 done = 0; part && done < MAX_STRING_PARTS * (STRING_PART - 1); done += STRING_PART - 1) {
+        long size = bpf_probe_read_user_str(part->text, STRING_PART, (void *)address + done);
+
+        if (size < STRING_PART)
+            return done + (size > 0 ? size : 0);
+    }
+    COUNT_DROP(dropped_allocations);
+    return MAX_STRING_PARTS * STRING_PART;
+}
+
 int on_call(struct pt_regs *registers)
 {
     struct process *process = current_process();
@@ -164,7 +218,7 @@ int on_call(struct pt_regs *registers)
 
     count_trap(used, site.flags);
     if (site.size_register == NO_REGISTER && old.address)
-        ADD(used->frees, 1);
+        note_free(used, &old, site);
     /* A block leaves the table before the allocator can hand its address to another thread. */
     if (site.shape == SHAPE_HEAP && old.address && !remove_block(used, &old, &removed))
         old.address = 0;
@@ -240,7 +294,9 @@ static __always_inline u64 settle(struct heap_usage *used, struct pending_call *
             COUNT_DROP(dropped_allocations);
     }
     if (key->address) {
-        ADD(used->allocations, 1);
+        note_allocation(used, key);
+        if (call->site.count_register == STRING_LENGTH)
+            return string_size(key->address);
         return call->size * call->count;
     }
     /* A resize to zero bytes frees the block. Any other failure keeps it. */
@@ -316,7 +372,14 @@ int on_function_exit(struct pt_regs *registers)
     struct pending_call *call = known_call();
     struct heap_usage *used;
 
-    if (!call || !recording() || !(used = usage_of(call->image)))
+    if (!call || !call->image) {
+        struct process *process = current_process();
+
+        if (!process || !(call = current_call()))
+            return 0;
+        call->image = process->image;
+    }
+    if (!recording() || !(used = usage_of(call->image)))
         return 0;
     count_trap(used, site.flags);
     if (site.condition != ALWAYS && !condition_holds(registers, site.condition))
@@ -326,9 +389,16 @@ int on_function_exit(struct pt_regs *registers)
     u64 result = argument(registers, site.result_register, 0) + site.result_addend;
 
     /* One way out can pass two probes. */
-    if (call->caller.sp != caller_sp &&
-        (call->last_caller_sp == caller_sp || !resume(call, caller_sp, call->image)))
+    if (call->caller.sp != caller_sp && call->last_caller_sp == caller_sp)
         return 0;
+    if (call->caller.sp != caller_sp && !resume(call, caller_sp, call->image)) {
+        struct block_key key = {caller_sp, call->image};
+        u32 tid = bpf_get_current_pid_tgid();
+
+        if (call->caller.sp - caller_sp >= MAX_NESTING_BYTES)
+            stray_returns.update(&key, &tid);
+        return 0;
+    }
     if (site.flags & EXIT_ESCAPES) {
         call->may_throw = false;
         return 0;
@@ -419,10 +489,25 @@ int on_exec(struct bpf_raw_tracepoint_args *context)
     return 0;
 }
 
+/* A thread that is killed, by a signal or by the exit or exec of another, has PF_SIGNALED. */
+static __always_inline bool exits_alone(void)
+{
+    return !(read_u32(bpf_get_current_task() + OFFSET_task_struct__flags) & PF_SIGNALED) &&
+           !is_last_thread();
+}
+
 int on_exit(struct bpf_raw_tracepoint_args *context)
 {
     u32 tid = bpf_get_current_pid_tgid();
+    struct pending_call *call = known_call();
 
+    /* Unless the process ends too, another thread may yet go on with the call. */
+    if (call && call->caller.sp && recording()) {
+        if (exits_alone())
+            suspend(call);
+        else if (has_returned_elsewhere(call))
+            COUNT_DROP(dropped_allocations);
+    }
     calls.delete(&tid);
     heirs.delete(&tid);
     forget_thread(current_process());

@@ -89,6 +89,19 @@ static __always_inline bool holds_code(u64 vma)
     return vma && read_u64(vma + OFFSET_vm_area_struct__vm_flags) & VM_EXEC;
 }
 
+static __always_inline u64 time_written(u64 inode)
+{
+#if HAS(OFFSET_inode__i_mtime_sec)
+    u64 seconds = inode + OFFSET_inode__i_mtime_sec, rest = inode + OFFSET_inode__i_mtime_nsec;
+#elif HAS(OFFSET_inode____i_mtime)
+    u64 seconds = inode + OFFSET_inode____i_mtime, rest = seconds + 8;
+#else
+    u64 seconds = inode + OFFSET_inode__i_mtime, rest = seconds + 8;
+#endif
+
+    return read_u64(seconds) << 32 | read_u32(rest);
+}
+
 /* The key is zero for anonymous memory. */
 static __always_inline void describe_vma(u64 mm, u64 vma, struct mapping *mapping)
 {
@@ -102,8 +115,9 @@ static __always_inline void describe_vma(u64 mm, u64 vma, struct mapping *mappin
         u64 inode = read_u64(file + OFFSET_file__f_inode);
 
         mapping->offset = read_u64(vma + OFFSET_vm_area_struct__vm_pgoff) * PAGE_SIZE;
-        mapping->key = (struct file_key){inode, read_u64(inode + OFFSET_inode__i_ino)};
         mapping->size = read_u64(inode + OFFSET_inode__i_size);
+        mapping->key = (struct file_key){inode, read_u64(inode + OFFSET_inode__i_ino),
+                                         mix(time_written(inode), mapping->size)};
         mapping->dentry = read_u64(file + OFFSET_file__f_path + OFFSET_path__dentry);
         mapping->mount = read_u64(file + OFFSET_file__f_path + OFFSET_path__mnt);
     } else if (mapping->start == vdso_of(mm)) {

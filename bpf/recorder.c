@@ -13,6 +13,10 @@ struct thread {
     u64 last_call;
     u64 samples;
     u64 is_walking;
+    /* Its last mmap: the address, the size, and which of its calls that was. */
+    u64 mapped;
+    u64 mapped_bytes;
+    u64 mapped_at;
     struct call_in_progress current;
 };
 
@@ -196,6 +200,11 @@ int on_call_return(struct bpf_raw_tracepoint_args *context)
     call->result = context->args[1];
     call->state = CALL_RETURNED;
     call->sequence = thread->calls++;
+    if (call->number == CALL_MMAP) {
+        thread->mapped = call->result;
+        thread->mapped_bytes = call->arguments[1];
+        thread->mapped_at = call->sequence;
+    }
 
     struct plan *plan = plan_of(call);
     if (plan && !plan->is_skipped) {

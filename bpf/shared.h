@@ -178,6 +178,8 @@ struct table {
 struct file_key {
     u64 inode;
     u64 number;
+    /* It changes when the file is overwritten in place. */
+    u64 version;
 };
 
 enum walk_end {
@@ -309,6 +311,8 @@ struct time_out {
 /* ---- Heap ---- */
 
 #define NO_REGISTER 255
+/* In place of the register of a count: the block is a copy of a string, and as long as that. */
+#define STRING_LENGTH 254
 #define PEEK_BYTES 65536
 #define DISTANCES 1024
 
@@ -335,9 +339,11 @@ struct probe_site {
 
 #define SITE_STEPPED 1
 #define SITE_MAY_THROW 2
+/* glibc frees the blocks in a thread's cache a second time, when the thread ends. */
+#define SITE_FREES_TWICE 4
 /* The other flags number the set of probes. Only one set counts at a time: see struct process. */
-#define SITE_SET_SHIFT 2
-#define PROBE_SETS 64
+#define SITE_SET_SHIFT 3
+#define PROBE_SETS 32
 
 #define EXIT_LOADS_RESULT 2
 #define EXIT_ESCAPES 4
@@ -368,6 +374,33 @@ struct block {
     u64 time;
     /* The key of its struct origin, or 0 if there was no room for that. */
     u64 origin;
+};
+
+/* The outermost probed call that a thread is in. */
+struct pending_call {
+    /* The caller's frame. Its stack pointer is 0 when no call is pending. */
+    struct cursor caller;
+    struct probe_site site;
+    u64 image;
+    u64 size;
+    u64 count;
+    u64 result_address;
+    u64 time;
+    /* What a resize gave up on entry, to be put back if it fails. */
+    u64 old_address;
+    struct block old_block;
+    /* Whether only an exception could keep its end from being seen. */
+    u64 may_throw;
+    /* What follows belongs to the thread, and not to the call. */
+    u64 last_caller_sp;
+    u64 calls;
+    u64 running_ns;
+    u64 waiting_ns;
+    /* How far the freeing of a linked list has come. */
+    u64 chain_next;
+    u64 chain_offset;
+    /* With sampling: the bytes to the next sample, or 0 before the first draw. */
+    u64 until_sample;
 };
 
 /* One call stack in one image, and what it holds now. */
@@ -406,6 +439,9 @@ struct heap_usage {
     u64 allocations;
     u64 frees;
     s64 blocks;
+    /* At least this many allocations and frees went around the probes. */
+    u64 unseen_allocations;
+    u64 unseen_frees;
     u64 emulated_traps;
     u64 stepped_traps;
     u64 walks;

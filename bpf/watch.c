@@ -57,7 +57,7 @@ static __always_inline void send_crash(struct walk *walk)
     crash->message[0] = 0;
     bpf_get_current_comm(&crash->name, TASK_NAME);
     if (walk && crash->fatal.signal == SIGABRT)
-        read_abort_message(crash, walk);
+        read_abort_message(crash, walk, received->likely_message);
     events.ringbuf_submit(crash, NOW);
 }
 
@@ -134,6 +134,8 @@ int on_signal(struct bpf_raw_tracepoint_args *context)
     /* Of threads that crash together, the first one speaks for the process. */
     if (!received || received->fatal.signal || handler == SIG_IGN || (is_fatal && is_unkillable()))
         return 0;
+    if (number == SIGABRT)
+        note_likely_message(received);
     if (describe_fault(is_fatal ? &received->fatal : &received->handled, number, context->args[1],
                        &received->sender))
         walk_for(context, is_fatal ? FOR_CRASH : FOR_HANDLED_FAULT, 0);

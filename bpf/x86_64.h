@@ -50,6 +50,7 @@ static __always_inline void set_cursor(struct cursor *cursor, struct pt_regs *re
 }
 
 #define CALL_CLOSE 3
+#define CALL_MMAP 9
 #define CALL_EXECVE 59
 #define TS_COMPAT 2
 

@@ -22,6 +22,6 @@ def test_layouts_and_constants_equal_gccs():
     source = '#include <sys/user.h>\n#include "linux/kconfig.h"\n#include "shared.h"\n'
     source += "".join(f'_Static_assert({claim}, "{claim}");\n' for claim in claims)
     includes = (f"-I{BPF_SOURCES}", f"-I{BPF_SOURCES}/include")
-    command = ["gcc", "-fsyntax-only", "-w", *includes, "-xc", "-"]
+    command = ["gcc", "-std=gnu11", "-fsyntax-only", "-w", *includes, "-xc", "-"]
     result = subprocess.run(command, input=source, text=True, capture_output=True)
     assert (len(claims) > 100, result.stderr) == (True, "")

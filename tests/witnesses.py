@@ -42,6 +42,8 @@ def gdb_stacks(tmp_path, *command):
 def valgrind_summary(*command, **options):
     """Bytes and blocks, by valgrind's label: "in use at exit", "definitely lost" and so on."""
     flags = ("--run-libc-freeres=no", "--run-cxx-freeres=no", "--leak-check=summary")
+    # At its usual low addresses, a chance number can keep a large block.
+    flags += ("--aspace-minaddr=0x200000000",)
     log = output_of("valgrind", *flags, *command, **options).stderr.replace(",", "")
     found = re.findall(r"== +([a-z ]+): (\d+) bytes in (\d+) blocks", log)
     assert found, log

@@ -16,6 +16,8 @@ class Signature:
     # Where the call stores the new block, if it does not return it.
     result: int | None = None
     may_throw: bool = False
+    # Its block is a copy of a string, and as large as that.
+    copies_string: bool = False
     # It frees a linked list, and `count` is the offset of the link.
     frees_chain: bool = False
     shape: int = const.SHAPE_HEAP
@@ -42,6 +44,8 @@ _FREE, _MALLOC, _CALLOC = Signature(block=0), Signature(size=0), Signature(count
 _REALLOC, _REALLOC_ARRAY = Signature(block=0, size=1), Signature(block=0, count=1, size=2)
 _NEW = Signature(size=0, may_throw=True)
 
+_STRDUP = Signature(size=0, copies_string=True)
+
 STANDARD = {
     "malloc": _MALLOC,
     "calloc": _CALLOC,
@@ -64,8 +68,23 @@ OPERATORS = {
     },
 }
 
-# These take the prefix that jemalloc was built with.
-JEMALLOC = {"mallocx": _MALLOC, "rallocx": _REALLOC, **_each("dallocx sdallocx", _FREE)}
+# Most libraries build these on malloc, and need no probe on them.
+DERIVED = OPERATORS | _each("strdup strndup", _STRDUP) | {"reallocf": _REALLOC}
+
+# These take the prefix that jemalloc was built with. Those that give the usable size are Redis's.
+JEMALLOC = {
+    **_each("mallocx malloc_with_usize", _MALLOC),
+    "calloc_with_usize": _CALLOC,
+    **_each("rallocx realloc_with_usize", _REALLOC),
+    **_each("dallocx sdallocx free_with_usize", _FREE),
+}
+
+TBB = {
+    **{f"scalable_{name}": how for name, how in STANDARD.items()},
+    "scalable_aligned_malloc": _MALLOC,
+    "scalable_aligned_realloc": _REALLOC,
+    "scalable_aligned_free": _FREE,
+}
 
 TCMALLOC = {
     **{f"tc_{name}": signature for name, signature in STANDARD.items()},
@@ -93,7 +112,19 @@ MIMALLOC = {
     **_each("mi_mallocn mi_calloc_aligned mi_calloc_aligned_at", _CALLOC),
     **_each("mi_rezalloc mi_realloc_aligned mi_realloc_aligned_at mi_rezalloc_aligned", _REALLOC),
     **_each("mi_reallocn mi_recalloc mi_recalloc_aligned", _REALLOC_ARRAY),
-    **_each("mi_free_size mi_free_aligned mi_free_size_aligned", _FREE),
+    **_each("mi_free_size mi_free_aligned mi_free_size_aligned mi_ufree", _FREE),
+    **{f"mi_free_small{a}{b}": _FREE for a in ("", "_local") for b in ("", "_nonnull")},
+    **_each("mi_umalloc mi_umalloc_small mi_uzalloc_small", _MALLOC),
+    **_each("mi_umalloc_aligned mi_uzalloc_aligned", _MALLOC),
+    "mi_ucalloc": _CALLOC,
+    **_each("mi_urealloc mi_reallocf", _REALLOC),
+    **_each(
+        "mi_aligned_recalloc mi_aligned_offset_recalloc mi_recalloc_aligned_at", _REALLOC_ARRAY
+    ),
+    "mi_rezalloc_aligned_at": _REALLOC,
+    **_each("mi_strdup mi_strndup", _STRDUP),
+    "mi_new_realloc": Signature(block=0, size=1, may_throw=True),
+    "mi_new_reallocn": Signature(block=0, count=1, size=2, may_throw=True),
     **_each("mi_new mi_new_nothrow mi_new_aligned mi_new_aligned_nothrow", _NEW),
     "mi_new_n": Signature(count=0, size=1, may_throw=True),
 }

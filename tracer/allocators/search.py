@@ -1,13 +1,18 @@
 """Which functions a process really allocates with."""
 
+import contextlib
+import functools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tracer.allocators import functions as known
 from tracer.allocators.functions import Signature
+from tracer.binary.elf import ElfFile, MalformedElf
+from tracer.binary.flow import Flow
 from tracer.binary.symbolizer import Names
 from tracer.binary.symbols import Symbol
+from tracer.binary.unwind_table import load_table
 from tracer.errors import MemtraceError
 from tracer.target.loader import LoadedObject
 
@@ -15,6 +20,8 @@ GLIBC = "glibc"
 _JEMALLOC_PREFIXES = ("je_", "_rjem_", "jemalloc_", "duckdb_je_", "je_arrow_")
 # A function or string that only this allocator has.
 _MARKS = {"mallocx": "jemalloc", "tc_malloc": "tcmalloc", "mi_malloc": "mimalloc"}
+_BOUND = known.STANDARD | known.JEMALLOC | known.DERIVED
+_C_LIBRARIES = (GLIBC, "musl")
 _GLIBC_MARKS = ("gnu_get_libc_version", "main_arena")
 
 
@@ -89,7 +96,7 @@ def find_allocators(
         )
     # The C library comes after any allocator that wraps its mmap.
     for source in reversed(sources):
-        if source.find("munmap") and (source.family() in (GLIBC, "musl") or len(sources) == 1):
+        if source.find("munmap") and (source.family() in _C_LIBRARIES or len(sources) == 1):
             found.append(Allocator(None, source.owner, source.functions(known.MAPPING)))
             break
     return found
@@ -97,23 +104,56 @@ def find_allocators(
 
 def _bound_allocators(sources: Sequence[_Symbols], prefix: str) -> Iterator[Allocator]:
     """A call binds to the first object, in the loader's order, that exports the name."""
-    unbound = known.STANDARD | known.JEMALLOC | known.OPERATORS
+    unbound = _BOUND
     for source in sources:
         functions = source.functions(unbound, prefix)
-        is_allocator = source.find(prefix + "malloc") is not None
+        is_program, is_allocator = source is sources[0], bool(source.find(prefix + "malloc"))
         family = source.family(prefix) if is_allocator else None
-        # Any other operator new calls malloc.
-        own = {
-            s: how
-            for s, how in functions.items()
-            if s.name not in known.OPERATORS or family in _MARKS.values()
-        }
-        if own and (is_allocator or source is not sources[0]):
-            yield Allocator(
-                family if prefix + "malloc" in {s.name for s in own} else None, source.owner, own
-            )
+        derived = {s: how for s, how in functions.items() if s.name in known.DERIVED}
+        own = {s: how for s, how in functions.items() if s not in derived}
+        if is_program and not is_allocator:
+            own = {}
+        # An allocator's library may call its own malloc past the table that --fast changes.
+        if family and family not in _C_LIBRARIES and not is_program:
+            own |= derived
+        else:
+            own |= _allocating_by_themselves(source, derived)
+        if own:
+            has_malloc = prefix + "malloc" in {each.name for each in own}
+            yield Allocator(family if has_malloc else None, source.owner, own)
         exported: Callable[[str], Symbol | None] = source.owner.elf.exports.find
         unbound = {name: how for name, how in unbound.items() if not exported(prefix + name)}
+
+
+def _allocating_by_themselves(
+    source: _Symbols, derived: dict[Symbol, Signature]
+) -> dict[Symbol, Signature]:
+    """If one operator new can return with no call of malloc, all the operators beside it count."""
+    if not derived:
+        return {}
+    elf = source.owner.elf
+    addresses = frozenset(each.address for each in source.functions(_BOUND))
+    own = {
+        symbol.name
+        for symbol, how in derived.items()
+        if how.returns and _returns_without(elf, symbol.address, addresses)
+    }
+    if own & known.OPERATORS.keys():
+        own |= known.OPERATORS.keys()
+    return {symbol: how for symbol, how in derived.items() if symbol.name in own}
+
+
+@functools.lru_cache(maxsize=256)
+def _returns_without(elf: ElfFile, entry: int, addresses: frozenset[int]) -> bool:
+    callees: set[str | int] = {*_BOUND, *addresses - {entry}}
+    with contextlib.suppress(MalformedElf):
+        return _flow(elf).can_return_without(entry, callees)
+    return False
+
+
+@functools.lru_cache(maxsize=1)
+def _flow(elf: ElfFile) -> Flow:
+    return Flow(elf, load_table(elf))
 
 
 def _side_allocators(source: _Symbols) -> Iterator[Allocator]:
@@ -130,6 +170,8 @@ def _side_allocators(source: _Symbols) -> Iterator[Allocator]:
                 source.owner,
                 source.functions(functions),
             )
+    if source.find("scalable_malloc"):
+        yield Allocator("TBB", source.owner, source.functions(known.TBB))
     # From GLib 2.76 a slice is a call of malloc, and G_SLICE is gone.
     if source.find("g_slice_alloc") and b"always-malloc" in source.owner.elf.contents(".rodata"):
         yield Allocator("slices", source.owner, source.functions(known.GLIB_SLICES))

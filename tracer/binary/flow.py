@@ -3,7 +3,7 @@
 import bisect
 import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +14,8 @@ from tracer.binary.unwind_table import UnwindTable
 
 _MAX_RUNS = 20_000
 _MAX_RUN_BYTES, _WINDOW_BYTES = 2**16, 128
-_MAX_FORWARDS = 4
+_MAX_FORWARDS, _MAX_CALL_DEPTH = 4, 2
+_NEVER_RETURN = ("abort", "__cxa_throw", "_ZSt17__throw_bad_allocv", "__stack_chk_fail")
 _DEAD_ENDS = ("ud2", "hlt", "int3")
 _RIP_RELATIVE = re.compile(r"qword ptr \[rip ([+-]) (\w+)\]$")
 # How compilers index the table of a switch, with and without position independence.
@@ -104,6 +105,32 @@ class Flow:
             else way
             for way in found
         }, slots
+
+    def can_return_without(self, entry: int, callees: Set[str | int], depth: int = 0) -> bool:
+        """Whether some path calls none of these functions, given by their names or addresses."""
+
+        def passes(last: Instruction) -> bool:
+            name = self._callee(last)
+            if name in callees or last.target in callees or name in _NEVER_RETURN:
+                return False
+            is_followed = last.mnemonic == "call" and not name and depth < _MAX_CALL_DEPTH
+            return not (is_followed and last.target) or self.can_return_without(
+                last.target or 0, callees, depth + 1
+            )
+
+        pending = [entry]
+        seen: set[int] = set()
+        while pending and len(seen) < _MAX_RUNS:
+            if not (run := self._run(pending.pop())) or (last := run[-1]).address in seen:
+                continue
+            seen.add(last.address)
+            if last.mnemonic in ("call", "jmp") and not passes(last):
+                continue
+            is_far = last.mnemonic == "jmp" and (last.target is None or self._callee(last))
+            if last.mnemonic == "ret" or is_far:
+                return True
+            pending += (address for address, _ in self._successors(last))
+        return False
 
     def forwards_to(self, entry: int) -> int | None:
         """Where a function leads that does nothing but jump to another."""

@@ -31,19 +31,19 @@ class Renamer:
 
     def __call__(self, frames: list[Frame]) -> dict[int, tuple[Frame, ...]]:
         """New frames for some of these, by their index."""
-        groups: dict[tuple[str, str], list[int]] = defaultdict(list)
+        groups: dict[tuple[str, str, str | None], list[int]] = defaultdict(list)
         for index, frame in enumerate(frames):
             if (
                 not frame.file
                 and not frame.inlined
                 and re.fullmatch("[0-9a-f]+", frame.build_id or "")
             ):
-                groups[frame.build_id or "", frame.module].append(index)
-        files = self._find({build_id for build_id, _ in groups})
-        self.missing |= {module for build_id, module in groups if build_id not in files}
+                groups[frame.build_id or "", frame.module, frame.folder].append(index)
+        files = self._find({build_id for build_id, _, _ in groups})
+        self.missing |= {module for build_id, module, _ in groups if build_id not in files}
         wanted = {
-            Names(files[build_id], module, roots=()): indexes
-            for (build_id, module), indexes in groups.items()
+            Names(files[build_id], module, roots=(), folder=folder): indexes
+            for (build_id, module, folder), indexes in groups.items()
             if build_id in files
         }
         addresses = {

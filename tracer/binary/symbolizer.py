@@ -24,9 +24,12 @@ _WORKER = (
 class Names:
     """Everything that can name the addresses of one file."""
 
-    def __init__(self, elf: ElfFile, module: str, roots: Sequence[str] = ("/",)) -> None:
+    def __init__(
+        self, elf: ElfFile, module: str, roots: Sequence[str] = ("/",), folder: str | None = None
+    ) -> None:
         self.elf = elf
         self.module = module
+        self.folder = folder
         self._roots = roots
         # Set if reading its debug information crashed or took too long.
         self.is_damaged = False
@@ -104,6 +107,7 @@ def _go_frames(names: Names, code: CodeAddress) -> tuple[Frame, ...]:
             inlined,
             build_id=names.elf.build_id,
             exact=exact,
+            folder=names.folder,
         )
         for function, file, line, inlined in (
             names.go.places(address - 1 + exact) if names.go else ()
@@ -137,6 +141,7 @@ def _frames(
                 function_offset=address - own_symbol.address if own_symbol else None,
                 build_id=names.elf.build_id,
                 exact=exact,
+                folder=names.folder,
             )
         )
     return tuple(frames)

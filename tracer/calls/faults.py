@@ -9,7 +9,7 @@ from tracer.abi import const
 from tracer.capture.children import Fault, Sender
 from tracer.capture.signals import signal_code, signal_name
 
-_SI_KERNEL = 128
+_SEGV_MAPERR, _SI_KERNEL = 1, 128
 _PAGE_FAULT_WRITE, _PAGE_FAULT_FETCH = 2, 16
 # vm.mmap_min_addr keeps this much unmapped.
 _NULL_REGION = 65536
@@ -41,9 +41,19 @@ def fault_of(fault: Any, pid: int) -> Fault:
 
 def is_stack_overflow(fault: Any) -> bool:
     distance = fault.address - fault.sp
-    if fault.signal != signal.SIGSEGV or fault.code <= 0 or fault.address_flags & const.VM_READ:
+    if fault.signal != signal.SIGSEGV or fault.code <= 0:
+        return False
+    if _is_guard_marker(fault):
+        return bool(-_BELOW_SP <= distance < _ABOVE_SP)
+    if fault.address_flags & const.VM_READ:
         return False
     return bool(-_BELOW_SP <= distance < (0 if fault.sp_flags & const.VM_WRITE else _ABOVE_SP))
+
+
+def _is_guard_marker(fault: Any) -> bool:
+    """A page under MADV_GUARD_INSTALL is part of a readable mapping, and faults as if unmapped."""
+    is_readable = fault.address_flags != const.NOT_MAPPED and fault.address_flags & const.VM_READ
+    return bool(fault.signal == signal.SIGSEGV and fault.code == _SEGV_MAPERR and is_readable)
 
 
 def _place(fault: Any, access: str) -> str:
@@ -56,6 +66,6 @@ def _place(fault: Any, access: str) -> str:
         return "unmapped"
     if fault.signal == signal.SIGBUS:
         return "past the end of a mapped file"
-    if not flags & (const.VM_READ | const.VM_WRITE | const.VM_EXEC):
+    if _is_guard_marker(fault) or not flags & (const.VM_READ | const.VM_WRITE | const.VM_EXEC):
         return "mapped with no access"
     return "not executable" if access == "executing" else "read-only"

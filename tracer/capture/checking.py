@@ -32,6 +32,7 @@ def why_incomplete(capture: Capture) -> Iterator[str]:
             yield "tracing was cut short (use --fast, or --max-overhead off)"
         if children := sum(each.untraced_children for each in capture.activity):
             yield f"{counted(children, 'child', 'children')} ran untraced (add -f)"
+        yield from (reason for each in capture.activity for reason in each.unseen)
     if capture.run.dropped:
         yield "some of what happened was dropped"
     yield from capture.run.gaps
@@ -48,6 +49,8 @@ def why_unchecked(capture: Capture) -> Iterator[str]:
         process = capture.run.process(each.pid)
         if each.not_scanned and not capture.overloaded:
             yield f"{process} was not scanned for lost memory, because {each.not_scanned}"
+        elif each.scan and each.scan.doubts:
+            yield f"{process} has blocks with no pointer, and {each.scan.doubts[0]}"
         elif each.young_lost_count:
             yield f"{process} lost blocks that are too young to be shown (use --older 0)"
         elif each.allocations is None:

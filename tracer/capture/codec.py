@@ -9,7 +9,7 @@ import enum
 import math
 import types
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from tracer.capture.stacks import Cut, Frame, Stack
@@ -86,6 +86,20 @@ class Encoder:
                 frames = list(map(self._frame, stack.frames))
             self.stacks.append({"frames": frames} | ({"cut": stack.cut.value} if stack.cut else {}))
         return self._numbers[id(stack)]
+
+
+def frames_in(value: Any) -> Iterable[Frame]:
+    """Each frame of a capture, once."""
+    frames: dict[int, Frame] = {}
+    pending = [value]
+    while pending:
+        if isinstance(each := pending.pop(), Stack):
+            frames.update(zip(map(id, each.frames), each.frames, strict=True))
+        elif isinstance(each, tuple):
+            pending += each
+        elif dataclasses.is_dataclass(each):
+            pending += (getattr(each, field.name) for field in dataclasses.fields(each))
+    return frames.values()
 
 
 class Decoder:

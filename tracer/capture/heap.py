@@ -129,6 +129,8 @@ class HeapActivity:
     ended_at: float | None = None
     # How many recorded blocks are lost, of stacks whose lost blocks are all young.
     young_lost_count: int = 0
+    # Signs of activity that was not seen. Each completes "This report is incomplete, because ...".
+    unseen: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

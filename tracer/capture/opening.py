@@ -8,7 +8,8 @@ from pathlib import Path
 from tracer.capture import file
 from tracer.capture.codec import Malformed
 from tracer.capture.findings import Capture
-from tracer.capture.pprof_import import TEXT_SIGNATURE, NotAProfile, from_pprof
+from tracer.capture.pprof_import import NotAProfile, from_pprof
+from tracer.capture.text_profile import is_text_profile
 from tracer.capture.validation import validate
 from tracer.errors import MemtraceError
 from tracer.units import format_size
@@ -36,7 +37,7 @@ def open_capture(path: Path, rename: file.Rename = lambda frames: {}) -> Capture
             start = stream.read(len(file.SIGNATURE))
             if start == file.SIGNATURE and is_compressed:
                 return file.load(path, rename)
-            if not start or not (start[0] in _PROFILE_STARTS or start.startswith(TEXT_SIGNATURE)):
+            if not start or not (start[0] in _PROFILE_STARTS or is_text_profile(start)):
                 raise NotAProfile
             content = start + stream.read(file.MAX_BYTES)
         if len(content) > file.MAX_BYTES:
@@ -46,7 +47,7 @@ def open_capture(path: Path, rename: file.Rename = lambda frames: {}) -> Capture
     except NotAProfile as reason:
         raise MemtraceError(
             f"{path} is {str(reason) or 'neither a memtrace capture nor a pprof heap profile'}.",
-            "Give a file that -w saved, or one from Go's /debug/pprof/heap.",
+            "Give a file that -w saved, or a heap profile of Go, tcmalloc or jemalloc.",
         ) from None
     except EOFError:
         raise _damaged(path, "it is cut short") from None

@@ -1,6 +1,5 @@
-"""A pprof heap profile as a capture: the binary form, and the text of `?debug=1`."""
+"""A pprof heap profile as a capture: the binary form, or one of those in text."""
 
-import re
 from collections.abc import Iterable, Iterator
 from pathlib import PurePosixPath
 from typing import Any
@@ -9,13 +8,9 @@ from tracer.capture.codec import Malformed, Table
 from tracer.capture.heap import HeapActivity, HeapCapture, Holder
 from tracer.capture.pprof_schema import profile_class
 from tracer.capture.run import Host, ProcessInfo, Run
-from tracer.capture.sampling import scaled
 from tracer.capture.stacks import Frame, Stack
+from tracer.capture.text_profile import is_text_profile, text_holders
 
-TEXT_SIGNATURE = b"heap profile: "
-_RECORD = re.compile(r"(\d{1,19}): (\d{1,19}) \[\d+: \d+\] @")
-_RATE = re.compile(r"/\s*(\d{1,19})\s*$")
-_FRAME = re.compile(r"#\s+(0x[0-9a-fA-F]{1,16})(?:\s+(.+?)\+0x\w+\s+(.*):(\d{1,19}))?")
 _MAX_FRAMES = 50_000_000
 
 
@@ -27,8 +22,8 @@ def from_pprof(content: bytes, name: str) -> HeapCapture:
     from google.protobuf.message import DecodeError
 
     started = duration = 0.0
-    if content.startswith(TEXT_SIGNATURE):
-        holders = list(_text_holders(content.decode(errors="replace").splitlines(), name))
+    if is_text_profile(content):
+        holders = list(text_holders(content, name))
     else:
         try:
             profile = profile_class().FromString(content)
@@ -50,7 +45,7 @@ def _merged(holders: Iterable[Holder]) -> Iterator[Holder]:
     for group in groups.values():
         size, count = sum(each.bytes for each in group), sum(each.count for each in group)
         if size or count:
-            yield Holder(0, group[0].stack, size, count, source="go")
+            yield Holder(0, group[0].stack, size, count, source=group[0].source)
 
 
 def _binary_holders(profile: Any, name: str) -> Iterator[Holder]:
@@ -60,6 +55,8 @@ def _binary_holders(profile: Any, name: str) -> Iterator[Holder]:
     if not profile.sample_type or strings.get(0) != "":
         raise NotAProfile
     kinds = [strings[each.type] for each in profile.sample_type]
+    # So pprof names them in a profile that it has converted from text.
+    kinds = ["inuse_objects", "inuse_space"] if kinds == ["objects", "space"] else kinds
     if "inuse_space" not in kinds or "inuse_objects" not in kinds:
         raise NotAProfile(f"a pprof profile of {', '.join(kinds)}, and not of the heap")
     modules = {each.id: PurePosixPath(strings[each.filename]).name for each in profile.mapping}
@@ -68,11 +65,19 @@ def _binary_holders(profile: Any, name: str) -> Iterator[Holder]:
     for location in profile.location:
         module, last = modules.get(location.mapping_id) or name, len(location.line) - 1
         frames = [
-            Frame(function, module, location.address, file or None, line.line or None, at < last)
+            Frame(
+                function,
+                module,
+                location.address,
+                file or None,
+                line.line or None,
+                at < last,
+                exact=True,
+            )
             for at, line in enumerate(location.line)
             for function, file in [functions[line.function_id]]
         ]
-        locations[location.id] = frames or [Frame(None, module, location.address)]
+        locations[location.id] = frames or [Frame(None, module, location.address, exact=True)]
     size_at, count_at, budget = (
         kinds.index("inuse_space"),
         kinds.index("inuse_objects"),
@@ -85,20 +90,4 @@ def _binary_holders(profile: Any, name: str) -> Iterator[Holder]:
         if len(sample.value) != len(kinds):
             raise Malformed("a sample lacks some of its values")
         stack = Stack(tuple(frame for at in sample.location_id for frame in locations[at]))
-        yield Holder(0, stack, sample.value[size_at], sample.value[count_at])
-
-
-def _text_holders(lines: list[str], name: str) -> Iterator[Holder]:
-    # Go writes twice the sampling rate there.
-    if not (header := _RATE.search(lines[0])):
-        raise NotAProfile
-    rate = int(header[1]) // 2
-    records: list[tuple[int, int, list[Frame]]] = []
-    known: dict[str, Frame] = {}
-    for line in lines[1:]:
-        if record := _RECORD.match(line):
-            records.append((*scaled(int(record[2]), int(record[1]), rate)[:2], []))
-        elif records and (found := _FRAME.fullmatch(line.strip())):
-            frame = Frame(found[2], name, int(found[1], 16), found[3], int(found[4] or 0) or None)
-            records[-1][2].append(known.setdefault(found[0], frame))
-    return (Holder(0, Stack(tuple(frames)), size, count) for size, count, frames in records)
+        yield Holder(0, stack, sample.value[size_at], sample.value[count_at], source="go")

@@ -12,7 +12,7 @@ NOT_CODE = "[not code]"
 class Frame:
     function: str | None
     module: str
-    # The address in the module's ELF file, as addr2line takes it. Outside a file, the address.
+    # The address in the module's ELF file. Outside a file, the address.
     offset: int
     file: str | None = None
     line: int | None = None
@@ -23,6 +23,19 @@ class Frame:
     build_id: str | None = None
     # Whether `offset` is the interrupted instruction itself, and not a return address.
     exact: bool = False
+    # Where the module is, as the process sees it.
+    folder: str | None = None
+
+    @property
+    def shown_offset(self) -> int:
+        """Where a reader has to look the line up, it is within the call and not after it."""
+        return self.offset - (
+            not (self.exact or self.line or self.module == NOT_CODE) and self.offset > 0
+        )
+
+    @property
+    def path(self) -> str:
+        return f"{(self.folder or '').rstrip('/')}/{self.module}"
 
 
 class Cut(enum.Enum):

@@ -14,6 +14,7 @@ from tracer.errors import MemtraceError
 
 MAX_FILE_BYTES = 2**24
 _LOST_KINDS, _KEPT_KINDS = {"definite", "indirect"}, {"possible", "reachable"}
+_VALGRINDS_ALLOCATOR = "/usr/libexec/valgrind/vgpreload_memcheck-amd64-linux.so"
 _ANY_FRAMES = ("...", "")
 # What valgrind has above GLib's slice allocator, which it must be run without.
 _UNDER_SLICES = {"g_slice_alloc": ("malloc", "g_malloc", "g_slice_alloc")}
@@ -63,8 +64,8 @@ class SanitizerRule:
 
     def matches(self, holder: Holder) -> bool:
         frames = holder.stack.frames
-        texts = (text for f in frames for text in (f.function, f.file, f.module, f"/{f.module}"))
-        return any(_glob(text, self.pattern) for text in (holder.allocated_by, *texts) if text)
+        texts = (text for f in frames for text in (f.function, f.file, f.path))
+        return any(_glob(text, self.pattern, "*") for text in (holder.allocated_by, *texts) if text)
 
 
 Rule = ValgrindRule | SanitizerRule
@@ -155,9 +156,7 @@ def _valgrind_rule(lines: Iterator[tuple[int, str]], source: str, opened: int) -
 def _is_frame(kind: str, pattern: str, frame: Frame) -> bool:
     if kind == "obj":
         # The allocator's own frame stands for valgrind's preloaded library.
-        return _glob(
-            frame.module or "vgpreload_memcheck-amd64-linux.so", PurePosixPath(pattern).name
-        )
+        return _glob(frame.path if frame.module else _VALGRINDS_ALLOCATOR, pattern)
     if kind == "src":
         file, _, line = pattern.partition(":")
         return _glob(PurePosixPath(frame.file or "").name, file) and line in ("", str(frame.line))
@@ -169,9 +168,10 @@ def _is_frame(kind: str, pattern: str, frame: Frame) -> bool:
 
 
 @functools.lru_cache(maxsize=2**18)
-def _glob(text: str, pattern: str) -> bool:
-    """Only `*` and `?` are special."""
-    return fnmatchcase(text, pattern.replace("[", "[[]"))
+def _glob(text: str, pattern: str, wildcards: str = "*?") -> bool:
+    return fnmatchcase(
+        text, re.sub(r"[\[?]", lambda m: m[0] if m[0] in wildcards else f"[{m[0]}]", pattern)
+    )
 
 
 def _bad_line(source: str, number: int, line: str, expected: str) -> MemtraceError:

@@ -62,6 +62,13 @@ class Gate:
         self._main = main = _check(process, objects[0], allocators)
         # Each distinct function, by its address, with its names.
         self.functions = _gated_functions(allocators)
+        # The other files that hand out blocks of their own, as by an operator new.
+        self.left_out = {
+            each.owner.mapping.name
+            for each in allocators
+            if each.owner.bias != main.owner.bias
+            and OPERATORS.keys() & {s.name for s in each.functions}
+        }
         self.code = assemble("gate.s", _SYMBOLS, self._source_lines())
         # How many samples found their bucket of the gate's filter full.
         self.overflows = 0
@@ -78,7 +85,15 @@ class Gate:
             for name in names
         }
         is_glibc = main.name == GLIBC
-        self.slots = Slots(process, space, programs, routes, main.owner, is_glibc=is_glibc)
+        self.slots = Slots(
+            process,
+            space,
+            programs,
+            supervisor,
+            routes | _string_routes(objects, main),
+            main.owner,
+            is_glibc=is_glibc,
+        )
         self._next_check = 0.0
         # A block that is older may have been freed by a library that did not use the gate yet.
         self.complete_since = 0
@@ -200,6 +215,20 @@ def _lock(process: Process) -> int:
     return folder
 
 
+def _string_routes(objects: Sequence[LoadedObject], main: Allocator) -> dict[str, Route]:
+    """The gate cannot measure a string. So an allocator's own strdup gives way to the C library's,
+    which calls malloc.
+    """
+    return {
+        symbol.name: Route(main.owner.bias + symbol.address, libc.bias + twin.address, True)
+        for symbol, how in main.functions.items()
+        if how.copies_string
+        for libc in objects
+        if libc.mapping.name.startswith(("libc.", "libc-"))
+        and (twin := libc.elf.exports.find(symbol.name))
+    }
+
+
 def _gated_functions(allocators: Sequence[Allocator]) -> dict[int, tuple[Signature, list[str]]]:
     """Those of the library that malloc binds to."""
     main = next(each for each in allocators if each.name in _SUPPORTED)
@@ -209,7 +238,7 @@ def _gated_functions(allocators: Sequence[Allocator]) -> dict[int, tuple[Signatu
             # glibc's reallocarray calls realloc through the table, and would be sampled twice.
             is_forwarder = main.name == GLIBC and symbol.name == "reallocarray"
             has_plain_twin = not how.may_throw or symbol.name in OPERATORS
-            if how.is_heap and has_plain_twin and not is_forwarder:
+            if how.is_heap and has_plain_twin and not (is_forwarder or how.copies_string):
                 aliases = main.owner.elf.exports.overlapping(
                     range(symbol.address, symbol.address + 1)
                 )

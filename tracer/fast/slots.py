@@ -13,8 +13,10 @@ from tracer.binary.elf import MalformedElf
 from tracer.binary.slot_uses import CALL_BYTES, DISTANCE_AT, slot_uses
 from tracer.kernel.programs import Programs
 from tracer.kernel.uprobes import Uprobe, attach_uprobes, detach_uprobes
+from tracer.supervisor.client import Supervisor
 from tracer.target.address_space import AddressSpace
 from tracer.target.loader import LoadedObject, loaded_objects
+from tracer.target.mappings import Mapping as FileMapping
 from tracer.target.mappings import read_mappings
 from tracer.target.process import Process
 
@@ -52,6 +54,7 @@ class Slots:
         process: Process,
         space: AddressSpace,
         programs: Programs,
+        supervisor: Supervisor,
         routes: Mapping[str, Route],
         allocator: LoadedObject,
         *,
@@ -60,15 +63,19 @@ class Slots:
         self._process = process
         self._space = space
         self._programs = programs
+        self._supervisor = supervisor
         self._routes = routes
         self._allocator = allocator
         self._is_glibc = is_glibc
-        self._code: set[tuple[int, int]] = set()
+        self._code: set[tuple[int, int, int]] = set()
         self._slots: dict[LoadedObject, list[_Slot]] = {}
         # The files that keep a pointer to an allocation function. Calls through it go unseen.
         self.bypassing: set[str] = set()
         # The slots that keep their values, and that no call is known to go through.
         self.harmless: set[int] = set()
+        # The files that could not be written to, at the last try.
+        self.unwritable: set[str] = set()
+        self._is_tracing = False
 
     def redirect(self) -> bool:
         """Also in new libraries. Returns whether a free could have gone around the gate."""
@@ -78,18 +85,39 @@ class Slots:
             with contextlib.suppress(OSError):
                 value, route = self._space.read_word(slot.switch), slot.route
                 if value == route.real or (value != route.gate and value in slot.unresolved):
-                    self._space.write_word(slot.switch, route.gate)
+                    self._write(slot, slot.switch, _word(route.gate))
                     bypassed |= value == route.real
+        self._let_go()
         return bypassed
 
     def restore(self) -> None:
         """A slot that was unresolved gets what the loader would have put there."""
-        slots = self._find_slots()
+        slots, self.unwritable = self._find_slots(), set()
         for slot in slots:
             with contextlib.suppress(OSError):
                 if self._space.read_word(slot.switch) == slot.route.gate:
-                    self._space.write_word(slot.switch, slot.route.real)
+                    self._write(slot, slot.switch, _word(slot.route.real))
         self._rewrite_calls(slots, to_switch=False)
+        self._let_go()
+
+    def _write(self, slot: _Slot, address: int, new: bytes) -> bool:
+        """Some kernels let only a ptracer write to a read-only page, as a bound table is."""
+        old = self._space.read(address, len(new))
+        try:
+            self._space.write(address, new)
+        except OSError:
+            if self._space.is_current and slot.owner.mapping.name not in self.unwritable:
+                self._is_tracing = True
+                with contextlib.suppress(OSError):
+                    self._supervisor.replace(self._process, address, old, new)
+        if not (is_written := old == new or self._space.read(address, len(new)) != old):
+            self.unwritable.add(slot.owner.mapping.name)
+        return is_written
+
+    def _let_go(self) -> None:
+        if self._is_tracing:
+            self._is_tracing = False
+            self._supervisor.let_go()
 
     def _rewrite_calls(self, slots: Sequence[_Slot], *, to_switch: bool) -> None:
         """No thread may run an instruction that is half written. So each gets a probe meanwhile,
@@ -112,16 +140,15 @@ class Slots:
                 probes = list(map(Uprobe, offsets))
                 links += attach_uprobes(self._programs, "on_hit", owner.elf.fd, probes, **where)
             for slot, call in due:
-                if is_due(slot, call):
-                    self._space.write_word(slot.switch, slot.route.real)
+                if is_due(slot, call) and self._write(slot, slot.switch, _word(slot.route.real)):
                     new = _distance(call, slot.switch if to_switch else slot.address)
-                    self._space.write(call + DISTANCE_AT, new)
+                    self._write(slot, call + DISTANCE_AT, new)
         finally:
             detach_uprobes(links)
 
     def _find_slots(self) -> list[_Slot]:
         mappings = read_mappings(self._process)
-        code = {(each.start, each.inode) for each in mappings if each.is_code_file}
+        code = {(m.start, m.inode, self._time_written(m)) for m in mappings if m.is_code_file}
         if code != self._code:
             known, self._slots, is_from_start = self._slots, {}, True
             for each in loaded_objects(self._process):
@@ -135,6 +162,13 @@ class Slots:
                     self._slots[each] = list(slots)
             self._code = code
         return [slot for slots in self._slots.values() for slot in slots]
+
+    def _time_written(self, mapping: FileMapping) -> int:
+        """A library may be overwritten in place, and loaded again at the same address."""
+        with contextlib.suppress(OSError):
+            link = self._process.folder / f"map_files/{mapping.start:x}-{mapping.end:x}"
+            return link.stat().st_mtime_ns
+        return 0
 
     def _slots_of(self, owner: LoadedObject, resolves_as_usual: bool) -> Iterator[_Slot]:
         elf, bias, name = owner.elf, owner.bias, owner.mapping.name
@@ -166,6 +200,10 @@ class Slots:
                 self.bypassing.add(name)
             if switch and is_slot:
                 yield _Slot(owner, route, place, switch, calls=[bias + at for at in used.calls])
+
+
+def _word(value: int) -> bytes:
+    return value.to_bytes(8, "little")
 
 
 def _distance(call: int, word: int) -> bytes:

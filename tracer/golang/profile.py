@@ -11,7 +11,9 @@ from tracer.target.process import Process
 
 # A bucket: two links, its type, hash, block size and depth; its stack; then four cycles of counts.
 _HEADER = struct.Struct("<6Q")
-_RECORD = struct.Struct("<16Q")
+# A cycle counts allocations and frees, and before Go 1.27 their bytes too.
+_CYCLES, _CYCLE_BYTES = 4, {16, 32}
+_FLUSH = "runtime.mProf_FlushLocked"
 _MEMORY_PROFILE = 1
 _MAX_DEPTH, _MAX_BUCKETS = 1100, 2_000_000
 _MAX_RATE = 2**40
@@ -36,7 +38,7 @@ class _Bucket:
 class GoProfile:
     def __init__(self, process: Process, runtime: GoRuntime) -> None:
         self._process = process
-        self._list_candidates = runtime.variables_used_by("runtime.mProf_FlushLocked")
+        self._list_candidates = runtime.variables_used_by(_FLUSH)
         # Both draw the distance to the next sample, by a function that may be inlined into them.
         draw = "runtime.nextSample"
         in_new_cache = runtime.variables_used_by(draw, "runtime.allocmcache")
@@ -45,8 +47,10 @@ class GoProfile:
             for at in runtime.variables_used_by(draw, "runtime.profilealloc")
             if at in in_new_cache
         ]
-        if len(rates) != 1 or len(self._list_candidates) != 1:
+        cycle_bytes = runtime.sizes_indexed_by(_FLUSH) & _CYCLE_BYTES
+        if not len(rates) == len(self._list_candidates) == len(cycle_bytes) == 1:
             raise UnreadableGo("its runtime has a layout that memtrace does not know")
+        self._cycle_words = cycle_bytes.pop() // 8
         self._rate_address = rates[0]
         # New buckets go to the front of the list, and none is ever removed.
         self._buckets: dict[int, _Bucket] = {}
@@ -68,12 +72,13 @@ class GoProfile:
         with (self._process.live_folder() / "mem").open("rb", buffering=0) as memory:
             self._add_new_buckets(memory.fileno(), head)
             records = [
-                (each, _read_record(memory.fileno(), each)) for each in self._buckets.values()
+                (each, _read_record(memory.fileno(), each, self._cycle_words))
+                for each in self._buckets.values()
             ]
         has_collected = any(counts[0] or counts[1] for _, counts in records)
         totals: dict[tuple[int, ...], list[int]] = defaultdict(lambda: [0, 0, 0])
         for bucket, counts in records:
-            held = counts[0] - counts[1] if has_collected else sum(counts[::4]) - sum(counts[1::4])
+            held = counts[0] - counts[1] if has_collected else sum(counts[::2]) - sum(counts[1::2])
             if held > 0:
                 size, count, variance = scaled(held * bucket.size, held, rate)
                 total = totals[bucket.stack]
@@ -111,15 +116,18 @@ class GoProfile:
         return UnreadableGo("its profile does not have the layout that memtrace knows")
 
 
-def _read_record(memory: int, bucket: _Bucket) -> tuple[int, ...]:
-    """The runtime may be adding to it just now, and then the bytes do not match the counts."""
+def _read_record(memory: int, bucket: _Bucket, cycle_words: int) -> tuple[int, ...]:
+    """Each cycle's allocations and frees. The runtime may be adding to them just now."""
+    size, previous = 8 * _CYCLES * cycle_words, None
     for _ in range(_REREADS):
-        content = os.pread(memory, _RECORD.size, bucket.record)
-        if len(content) < _RECORD.size:
+        if len(content := os.pread(memory, size, bucket.record)) < size:
             raise ProcessLookupError
-        counts = _RECORD.unpack(content)
-        if (counts[0] * bucket.size, counts[1] * bucket.size) == counts[2:4]:
-            return counts
+        words = memoryview(content).cast("Q").tolist()
+        # Without the bytes to check the counts by, two readings must agree.
+        expected = [count * bucket.size for count in words[:2]]
+        if words[2:4] == expected if cycle_words > 2 else words[:2] == previous:
+            return tuple(n for at in range(0, len(words), cycle_words) for n in words[at : at + 2])
+        previous = words[:2]
     raise UnreadableGo("its profile does not have the layout that memtrace knows")
 
 

@@ -1,6 +1,8 @@
 """The Go runtime in a process: the addresses of its variables, and the names of its frames."""
 
 import contextlib
+from collections.abc import Iterator
+from typing import Any
 
 from capstone import x86
 
@@ -29,20 +31,28 @@ class GoRuntime:
 
     def variables_used_by(self, *functions: str) -> list[int]:
         """A stripped program names no variable, but its code holds their addresses."""
-        addresses = []
+        addresses = [
+            instruction.address + instruction.size + operand.mem.disp
+            for instruction in self._instructions(*functions)
+            for operand in instruction.operands
+            if operand.type == x86.X86_OP_MEM
+            and operand.mem.base == x86.X86_REG_RIP
+            and operand.size == 8
+        ]
+        return [self._program.bias + at for at in dict.fromkeys(addresses) if at in self._code.data]
+
+    def sizes_indexed_by(self, function: str) -> set[int]:
+        """To index an array of structures, the code shifts by their size."""
+        shifts = (
+            each.operands[1] for each in self._instructions(function) if each.mnemonic == "shl"
+        )
+        return {1 << each.imm % 64 for each in shifts if each.type == x86.X86_OP_IMM}
+
+    def _instructions(self, *functions: str) -> Iterator[Any]:
         for code in filter(None, map(self._code.find, functions)):
             with contextlib.suppress(MalformedElf):
                 body = self._program.elf.read_at(code.start, min(len(code), _MAX_FUNCTION_BYTES))
-                for instruction in decoder().disasm(body, code.start):
-                    after = instruction.address + instruction.size
-                    addresses += [
-                        after + operand.mem.disp
-                        for operand in instruction.operands
-                        if operand.type == x86.X86_OP_MEM
-                        and operand.mem.base == x86.X86_REG_RIP
-                        and operand.size == 8
-                    ]
-        return [self._program.bias + at for at in dict.fromkeys(addresses) if at in self._code.data]
+                yield from decoder().disasm(body, code.start)
 
     def frame(self, return_address: int) -> Frame:
         """The runtime records an address for each inlined call too, so each gives one frame."""

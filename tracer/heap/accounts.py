@@ -12,6 +12,7 @@ import numpy as np
 from tracer.capture.heap import HeapActivity, Holder
 from tracer.capture.sampling import chance
 from tracer.heap.attachment import Attachment
+from tracer.heap.coverage import misses_frees, unseen_activity
 from tracer.heap.holders import Ledger
 from tracer.heap.options import HeapOptions
 from tracer.heap.overhead import cost_seconds
@@ -19,6 +20,7 @@ from tracer.heap.scanning import (
     CUT_SHORT,
     HAS_EXITED,
     BlockTable,
+    doubting_frees,
     finished_stack,
     freed_unseen,
     scan_heap,
@@ -123,6 +125,8 @@ class Accounts:
             )
             with self._progress:
                 scan_heap(self._kernel, heap, source, lambda: method(scanner))
+            if heap.reachability and misses_frees(heap, self._options):
+                heap.reachability = doubting_frees(heap.reachability, source)
 
     def report_on(
         self, heap: TracedHeap, *, has_exited: bool = False
@@ -146,10 +150,13 @@ class Accounts:
 
         shows_all = has_exited or heap.ended_at or heap.process.has_exited or not options.older
         newest = totals.time if shows_all else max(0, now - int(options.older * 1e9))
-        is_held = ~freed_unseen(self._kernel, heap, blocks)
+        is_held = ~freed_unseen(self._kernel, heap, blocks, totals, self._functions)
         shown, young = is_held & (blocks.time <= newest), is_held & (blocks.time > newest)
         holders = ledger.heap_holders(blocks, shown, now, listed=options.list_blocks, rate=rate)
         young_scale = 1 / chance(blocks.size[young], rate) if rate else np.ones(young.sum())
+        mapped = ledger.mapping_holders(newest)
+        history, peak = heap.moments(ledger.last_sample), ledger.peak(totals.level, self.started_at)
+        explained = (peak.bytes if peak else 0) + self._young_mapped_bytes(heap, newest)
         is_over = self.stopped_at or has_exited or heap.not_scanned
         allocators = [go, *(each for each in heap.allocators if each.name)]
         activity = HeapActivity(
@@ -163,17 +170,21 @@ class Accounts:
             young_lost_count=self._only_young_losses(heap, ledger, blocks, young),
             scan=heap.reachability.scan if heap.reachability else None,
             not_scanned=heap.not_scanned if is_over else "only the final report is scanned",
-            peak=ledger.peak(totals.level, self.started_at),
-            history=heap.moments(ledger.last_sample),
+            peak=peak,
+            history=history,
             untraced_children=0 if options.follow else heap.children,
             go_problem=heap.go.problem if heap.go else None,
             before_exec=heap.before_exec,
             ended_at=round(elapsed, 3) if heap.ended_at or has_exited else None,
+            unseen=tuple(unseen_activity(heap, options, history, explained, [*holders, *mapped])),
         )
-        holders = [*(go.holders() if go else ()), *holders, *ledger.mapping_holders(newest)]
+        holders = [*(go.holders() if go else ()), *holders, *mapped]
         if heap.before_exec:
             holders = [replace(each, before_exec=heap.before_exec) for each in holders]
         return holders, activity
+
+    def _young_mapped_bytes(self, heap: TracedHeap, newest: int) -> int:
+        return sum(each.end - each.start for each in heap.ranges.all if each.time > newest)
 
     def _only_young_losses(
         self, heap: TracedHeap, ledger: Ledger, blocks: Blocks, young: Records

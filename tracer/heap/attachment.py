@@ -125,6 +125,7 @@ class Attachment:
         for heap in self.heaps.values():
             if heap.gate:
                 heap.gate.poll()
+                heap.ungated |= heap.gate.slots.unwritable
                 for name in sorted(heap.gate.slots.bypassing):
                     self.notes.add(
                         f"{name} keeps a pointer to an allocation function. --fast does not see "
@@ -172,6 +173,7 @@ class Attachment:
                     hold=hold,
                 )
             heap.is_gated = True
+            heap.ungated |= heap.gate.left_out
             plan = self.probes.gate_plan(heap.gate, allocators[0].name)
         else:
             plan = self.probes.plan(process, objects, allocators)
@@ -211,6 +213,11 @@ class Attachment:
         if heap.gate:
             self._kernel.control.dropped_allocations += heap.gate.overflows
             heap.gate.close()
+            for name in sorted(heap.gate.slots.unwritable):
+                self.notes.add(
+                    f"The calls of {name} could not be changed back. They go on through the "
+                    "gate, which then only passes them on."
+                )
             heap.gate = None
 
     def _find_allocators(

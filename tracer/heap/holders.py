@@ -13,14 +13,16 @@ from tracer.capture.sampling import chance, variance
 from tracer.capture.stacks import Stack
 from tracer.capture.trend import growth_per_second, per_hour
 from tracer.heap.probes import Function
+from tracer.heap.ranges import Range
 from tracer.heap.tables import Blocks
 from tracer.heap.traced import Sample, TracedHeap
 from tracer.kernel.maps import Records
 from tracer.kernel.pages import PageMap
 from tracer.stacks.collector import StackCollector
+from tracer.target.mappings import GLIBC_ARENA_ALIGNMENT
 from tracer.target.memory import PAGE
 
-_ALLOCATOR_LIBRARY = re.compile(r"lib(je|tc|mi)malloc")
+_ALLOCATOR_LIBRARY = re.compile(r"lib(je|tc|mi|tbb)malloc")
 _PEAK_HOLDERS = 20
 _MAX_ROOTS_NAMED = 200
 
@@ -154,6 +156,7 @@ class Ledger:
 
     def mapping_holders(self, newest: int) -> list[Holder]:
         ranges = [each for each in self._heap.ranges.all if each.time <= newest]
+        ranges = [each for each in ranges if not self._is_glibc_heap(each)]
         grouping = Grouping(self, np.array([each.origin for each in ranges], np.uint64))
         columns: dict[str, Sequence[Any]] = {
             "bytes": grouping.sums(np.array([each.end - each.start for each in ranges])),
@@ -183,6 +186,14 @@ class Ledger:
         holders.sort(key=lambda holder: -holder.bytes)
         seconds = max(0, level.peak_time - started) / 1e9
         return Peak(level.peak, seconds, tuple(holders[:_PEAK_HOLDERS])) if level.peak else None
+
+    def _is_glibc_heap(self, mapped: Range) -> bool:
+        """From 2.43, a thread's first free may make an arena, and leave no frame of its own."""
+        size, glibc = GLIBC_ARENA_ALIGNMENT, self._heap.glibc
+        if not glibc or mapped.start % size or mapped.end - mapped.start != size:
+            return False
+        ((stack, _),) = self.describe(np.array([mapped.origin], np.uint64))
+        return any(each.module == glibc.mapping.name for each in stack.frames[:1])
 
     def _is_allocators_own(self, stack: Stack) -> bool:
         """What an allocator maps counts as its blocks. The kernel misses that only in a free."""

@@ -158,6 +158,7 @@ class HeapInvestigation(Investigation):
         for heap in self._heaps.values():
             self._accounts.scan_running(heap)
         self._kernel.control.recording = False
+        self._kernel.control.dropped_allocations += self._tables.calls_that_returned_elsewhere()
         for heap in self._heaps.values():
             self._attachment.detach(heap)
 

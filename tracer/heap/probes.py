@@ -9,7 +9,7 @@ from typing import Any
 from tracer.abi import const, struct
 from tracer.allocators.exits import Exits
 from tracer.allocators.functions import Signature
-from tracer.allocators.search import Allocator
+from tracer.allocators.search import GLIBC, Allocator
 from tracer.binary.elf import MalformedElf
 from tracer.binary.exit_sites import ExitSite, Value
 from tracer.binary.probe_sites import ARGUMENT_REGISTERS, ProbeSite, choose_sites
@@ -156,11 +156,13 @@ class Probes:
     def _entry_cookie(self, function: Function, how: Signature, site: ProbeSite) -> int:
         if function not in self.functions:
             self.functions.append(function)
-        registers = (
+        block, size, count, result = (
             const.NO_REGISTER if position is None else register_offset(site.registers[position])
             for position in (how.block, how.size, how.count, how.result)
         )
+        registers = block, size, const.STRING_LENGTH if how.copies_string else count, result
         flags = const.SITE_STEPPED * (not site.is_emulated) | const.SITE_MAY_THROW * how.may_throw
+        flags |= const.SITE_FREES_TWICE * (function.allocator == GLIBC)
         return _word(
             struct.probe_site(self.functions.index(function), how.shape, flags, *registers)
         )

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from tracer.allocators.search import GLIBC
 from tracer.capture.blame import own_frame_index
 from tracer.capture.heap import SCAN_INTERRUPTED
 from tracer.heap.probes import Function
-from tracer.heap.tables import Blocks, HeapTables
+from tracer.heap.tables import Blocks, HeapTables, Totals
 from tracer.heap.traced import TracedHeap
 from tracer.kernel.pages import touched_pages
 from tracer.kernel.tracing import Kernel
@@ -33,18 +34,23 @@ class BlockTable:
         self._heap = heap
         self._tables = tables
         self.may_miss_frees = heap.may_miss_frees
-        self._is_glibc = np.array([each.allocator == GLIBC for each in functions])
+        self._functions = functions
 
     def read(self, before: int, checkpoint: Checkpoint) -> tuple[Words, Words, Flags]:
         blocks = self._tables.blocks(self._heap.image, checkpoint)
         self._heap.blocks, self._heap.totals = blocks, self._tables.totals(self._heap.image)
         self.blocks = blocks = blocks.where(blocks.time <= before)
-        keys, origins = self._heap.totals.origins
-        foreign = keys[~self._is_glibc[origins["function"]] & (origins["bytes"] > 0)]
-        return blocks.address, blocks.size, ~np.isin(blocks.origin, foreign)
+        self.from_glibc = are_from_glibc(blocks, self._heap.totals, self._functions)
+        return blocks.address, blocks.size, self.from_glibc
 
     def still_held(self, chosen: Flags) -> Flags:
         return self._tables.still_held(self._heap.image, self.blocks.where(chosen))
+
+
+def are_from_glibc(blocks: Blocks, totals: Totals, functions: Sequence[Function]) -> Flags:
+    keys, origins = totals.origins
+    is_glibc = np.array([each.allocator == GLIBC for each in functions], bool)
+    return ~np.isin(blocks.origin, keys[~is_glibc[origins["function"]] & (origins["bytes"] > 0)])
 
 
 def scan_heap(
@@ -81,7 +87,17 @@ def scan_heap(
         heap.not_scanned = HAS_EXITED
 
 
-def freed_unseen(kernel: Kernel, heap: TracedHeap, blocks: Blocks) -> Flags:
+def doubting_frees(found: Reachability, source: BlockTable) -> Reachability:
+    """Only of glibc's blocks can the scan tell whether they are free."""
+    if not (found.unreached & ~source.from_glibc).any():
+        return found
+    doubts = (*found.scan.doubts, "they may have been freed by a path that memtrace does not see")
+    return replace(found, scan=replace(found.scan, doubts=doubts))
+
+
+def freed_unseen(
+    kernel: Kernel, heap: TracedHeap, blocks: Blocks, totals: Totals, functions: Sequence[Function]
+) -> Flags:
     """Which blocks glibc has back, from a call that went around the gate or met no probe."""
     if heap.reachability:
         return heap.reachability.freed
@@ -91,7 +107,8 @@ def freed_unseen(kernel: Kernel, heap: TracedHeap, blocks: Blocks) -> Flags:
             memory = LiveMemory(process, touched_pages(process, mappings))
             pointers = [each.thread_pointer for each in ThreadWatch(kernel, process).roots.values()]
             chunks = walk_chunks(memory, mappings, heap.glibc, pointers)
-            return chunks.have_freed(memory, blocks.address, blocks.size)
+            freed = chunks.have_freed(memory, blocks.address, blocks.size)
+            return freed & are_from_glibc(blocks, totals, functions)
     return np.zeros(len(blocks), bool)
 
 

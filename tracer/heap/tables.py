@@ -135,6 +135,17 @@ class HeapTables:
             for row, image in enumerate(images.tolist())
         }
 
+    def calls_that_returned_elsewhere(self) -> int:
+        """Those that the thread which made them still takes to be running."""
+        tids, calls = self._maps["calls"].read_all(ctypes.c_uint32, struct.pending_call)
+        frames = zip(calls["caller"]["sp"].tolist(), calls["image"].tolist(), strict=True)
+        others = (
+            (tid, self._maps["stray_returns"].get(struct.block_key(*frame), ctypes.c_uint32))
+            for tid, frame in zip(tids.tolist(), frames, strict=True)
+            if frame[0]
+        )
+        return sum(other is not None and other.value != tid for tid, other in others)
+
     def make_room(self) -> None:
         if not self._has_grown and self._entries() > _GROW_AT_SHARE * self._block_maps[0].capacity:
             self._has_grown = True

@@ -52,6 +52,8 @@ class TracedHeap:
     gate: Gate | None = None
     # This stays set when the gate is closed.
     is_gated: bool = False
+    # The files whose calls could not be led to the gate.
+    ungated: set[str] = field(default_factory=set)
     plan: Plan = NO_PLAN
     probe_set: int = 0
     links: list[int] = field(default_factory=list)
@@ -82,7 +84,9 @@ class TracedHeap:
 
     @property
     def may_miss_frees(self) -> bool:
-        return bool(self.is_gated or self.complete_since or self.is_blind)
+        return bool(
+            self.is_gated or self.complete_since or self.is_blind or self.usage["unseen_frees"]
+        )
 
     def enter_image(self, image: int, when: int) -> None:
         self.image, self.entered_at, self.ended_at = image, when, 0

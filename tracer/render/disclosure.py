@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from tracer.capture.children import ForksCapture
+from tracer.capture.codec import frames_in
 from tracer.capture.findings import Capture
 from tracer.capture.rss import RssCapture
 from tracer.render.text import facts, printable
@@ -28,6 +29,7 @@ def disclosure(capture: Capture, report: str) -> list[str]:
 
 def _names(capture: Capture) -> Iterator[str]:
     yield from filter(None, (each.executable for each in capture.run.processes))
+    yield from sorted({frame.folder for frame in frames_in(capture) if frame.folder})
     if isinstance(capture, RssCapture):
         parts = (part for each in capture.footprints for part in each.mappings)
         yield from (part.name for part in parts if part.name.startswith("/"))

@@ -12,6 +12,7 @@ Facts = list[tuple[str, str]]
 _UNITS = {"mmap": "range", "faults": "page", "go": "object"}
 # A peak is worth a mention if it is this much above the end.
 _NOTABLE_PEAK = 1.1
+_DOUBTS_SHOWN = 3
 
 
 def blocks(size: int, count: int, unit: str = "block") -> str:
@@ -53,6 +54,7 @@ def process_facts(capture: HeapCapture, activity: HeapActivity, holders: Sequenc
         rows.append(("Scan", _scan(activity.scan)))
     elif activity.not_scanned:
         rows.append(("Scan", f"none, because {activity.not_scanned}"))
+    rows += [("Not seen", each) for each in activity.unseen]
     held = activity.young_bytes + sum(each.bytes for each in holders if each.source != "mmap")
     if activity.peak:
         rows.append(("Peak", _peak(activity.peak, held)))
@@ -93,7 +95,10 @@ def _scan(scan: Scan) -> str:
     if not scan.is_exact:
         text += ". It ran on meanwhile; --pause gives an exact scan"
     if scan.is_lower_bound:
-        text += ". Lost bytes are a lower bound: this allocator's free blocks look like live ones"
+        text += ". Lost bytes are a lower bound: stale pointers could not be told from live ones"
+    if scan.doubts:
+        doubts = join_words(scan.doubts[:_DOUBTS_SHOWN])
+        text += f". Blocks with no pointer are not called lost, because {doubts}"
     return text
 
 

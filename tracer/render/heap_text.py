@@ -91,6 +91,9 @@ def _details(holder: Holder) -> list[str]:
         details.append(
             f"{format_size(holder.indirect_bytes)} of it is lost only with other lost blocks."
         )
+    if holder.unproven_count:
+        unproven = blocks(holder.unproven_bytes, holder.unproven_count)
+        details.append(f"No pointer was found to {unproven}.")
     if holder.bytes_per_hour:
         details.append(f"It grows by {format_size(holder.bytes_per_hour)} an hour.")
     if holder.lost_count and holder.lost_count < holder.count:

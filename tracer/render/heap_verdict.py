@@ -25,6 +25,8 @@ def verdict(capture: HeapCapture, holders: Sequence[Holder]) -> str:
         )
     if any(each.not_scanned == SCAN_INTERRUPTED for each in capture.activity):
         problems.append("The scan for lost memory was interrupted.")
+    if unseen := [reason for each in capture.activity for reason in each.unseen]:
+        problems.append(f"This report is incomplete, because {unseen[0]}.")
     findings = _findings(capture, holders)
     # A process's name keeps its case.
     findings = re.sub(r"^the (?=\d+ processes)", "The ", findings)
@@ -53,6 +55,8 @@ def _findings(capture: HeapCapture, holders: Sequence[Holder]) -> str:
     if young and not holders:
         return young_loss
     if not holders:
+        if not capture.run.host.name:
+            return f"{subject} has nothing in use."
         if not any(each.allocations for each in capture.activity):
             if capture.unlisted_children:
                 children = counted(capture.unlisted_children, "child", "children")
@@ -72,11 +76,21 @@ def _findings(capture: HeapCapture, holders: Sequence[Holder]) -> str:
         sentences.append(
             f"{subject} lost {least}{total} in {span}, {_whence(capture, lost)}.{rate}"
         )
+    elif unproven := [each for each in holders if each.unproven_count]:
+        total = blocks(
+            sum(e.unproven_bytes for e in unproven), sum(e.unproven_count for e in unproven)
+        )
+        doubts = (doubt for each in capture.activity if each.scan for doubt in each.scan.doubts)
+        sentences.append(
+            f"No pointer was found to {total} of {subject}, {_whence(capture, unproven)}. "
+            f"They are not called lost, because {next(doubts, 'the scan was incomplete')}."
+        )
     elif young:
         sentences.append(young_loss)
     elif all(each.lost_count == 0 for each in heap):
+        is_unsure = is_lower_bound or any(each.unseen for each in capture.activity)
         sentences.append(
-            f"Nothing is {'provably ' * is_lower_bound}lost in {subject}{_but_for_sizes(capture)}."
+            f"Nothing is {'provably ' * is_unsure}lost in {subject}{_but_for_sizes(capture)}."
         )
     if growing:
         kept = "is kept, and " if growing[0].lost_count == 0 else ""
@@ -112,6 +126,13 @@ def advice(capture: HeapCapture, holders: Sequence[Holder]) -> str:
     if unread := next((each for each in capture.activity if each.go_problem), None):
         return f"sudo memtrace rss --stacks -p {unread.pid}, which works without Go's profile."
     is_lost = any(each.lost_count for each in holders)
+    if not is_lost and (blind := next((each for each in capture.activity if each.unseen), None)):
+        return (
+            f"sudo memtrace rss --stacks -p {blind.pid}, which sees any allocator. If the program "
+            "has a pool of its own, name it with --alloc-fn and --free-fn."
+        )
+    if not is_lost and (unproven := next((each for each in holders if each.unproven_count), None)):
+        return f"check in the source whether what {caller_of(unproven)} allocates is ever freed."
     if not is_lost and any(each.young_lost_count for each in capture.activity):
         return "trace again with --older 0, to see where they are from."
     if not holders:

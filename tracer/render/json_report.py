@@ -121,7 +121,8 @@ def _document(head: dict[str, Any], lists: dict[str, Iterable[_Entry]]) -> Itera
 
 
 def _frame_text(frame: Frame) -> str:
-    return json.dumps(_pick(frame, "function", "module", "offset", "file", "line", "inlined"))
+    place = {"offset": frame.shown_offset} | _pick(frame, "file", "line", "inlined")
+    return json.dumps(_pick(frame, "function", "module") | place)
 
 
 def _completeness(stack: Stack) -> dict[str, Any]:
@@ -151,6 +152,8 @@ def _holder(holder: Holder) -> _Entry:
         fields["error_bytes"] = holder.error_bytes
     if holder.growth_bytes is not None:
         fields["growth_bytes"] = holder.growth_bytes
+    if holder.unproven_count:
+        fields |= _pick(holder, "unproven_bytes", "unproven_count")
     if holder.blocks:
         fields["blocks"] = [asdict(block) for block in holder.blocks]
     return fields, {"frames": holder.stack}

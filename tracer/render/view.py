@@ -26,6 +26,7 @@ def ranked(holders: Iterable[Holder], view: View) -> list[Holder]:
         size, count = holder.lost_bytes or holder.weight, holder.lost_count or holder.count
         first, second = (count, size) if view.sort == "count" else (size, count)
         is_mapping = holder.source == "mmap"
-        return is_mapping, 0 if is_mapping else _VERDICTS.index(holder.verdict), -first, -second
+        rank = 0 if is_mapping or holder.unproven_count else _VERDICTS.index(holder.verdict)
+        return is_mapping, rank, -first, -second
 
     return sorted(holders, key=key)

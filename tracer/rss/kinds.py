@@ -1,17 +1,23 @@
 """A process's resident memory by kind and by mapping, from /proc/PID/smaps."""
 
+import contextlib
 import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from tracer.capture.heap import Resident
 from tracer.capture.rss import KINDS, Part
+from tracer.kernel.pages import PageMap
 from tracer.target.mappings import GLIBC_ARENA_ALIGNMENT, Mapping, parse_mappings
+from tracer.target.memory import PAGE, LiveMemory
 from tracer.target.process import Process, read_text
+from tracer.target.thread_stacks import stacks_ending_in
 
 _COUNTS = re.compile(r"\nRss: +(\d+).*?\nAnonymous: +(\d+).*?\nSwap: +(\d+)", re.DOTALL)
-_LARGEST_GUARD = 2**20
+_LARGEST_GUARD, _SMALLEST_STACK = 2**20, 2**14
 _MAPPINGS_KEPT = 5
 
 
@@ -30,10 +36,10 @@ def read_regions(process: Process) -> list[Region]:
     mappings, counts = parse_mappings(text), _COUNTS.findall(text)
     if not mappings or len(mappings) != len(counts):
         raise ProcessLookupError(process.pid)
-    regions = []
+    regions, stack_ends = [], _stack_ends(process, mappings)
     for before, mapping, sizes in zip((None, *mappings), mappings, counts, strict=False):
         resident, anonymous, swap = (int(each) * 1024 for each in sizes)
-        kind = _kind(mapping, before)
+        kind = "stack" if mapping.end in stack_ends else _kind(mapping, before)
         parts = {kind: resident, "swap": swap}
         if kind == "file":
             parts |= {"file": resident - anonymous, "anonymous": anonymous}
@@ -79,10 +85,29 @@ def changed_mappings(first: Sequence[Region], last: Sequence[Region]) -> tuple[P
     return tuple(grown[:_MAPPINGS_KEPT])
 
 
+def _stack_ends(process: Process, mappings: Sequence[Mapping]) -> set[int]:
+    """Of the mappings that end in a thread's stack, and have no guard mapping to tell them by."""
+    tops = [
+        each.end - PAGE
+        for before, each in zip((None, *mappings), mappings, strict=False)
+        if each.permissions == "rw-p"
+        and each.size >= _SMALLEST_STACK
+        and _kind(each, before) == "anonymous"
+    ]
+    with contextlib.suppress(OSError), PageMap(process) as pagemap:
+        memory = LiveMemory(process, np.array(pagemap.have_content(tops), np.uint64))
+        return {
+            each.control_block // PAGE * PAGE + PAGE
+            for each in stacks_ending_in(memory, memory.pages)
+            if each.has_guard
+        }
+    return set()
+
+
 def _kind(mapping: Mapping, before: Mapping | None) -> str:
     if mapping.path in ("[heap]", "[stack]"):
         return mapping.path.strip("[]")
-    if mapping.path.startswith(("/dev/shm/", "/dev/zero", "/memfd:", "/SYSV", "[anon_shmem")):
+    if mapping.is_shared_memory:
         return "shared"
     if mapping.inode:
         return "file"

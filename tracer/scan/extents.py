@@ -24,7 +24,7 @@ class Pointers:
     # The block that each lies in, or -1, and the block that it points to.
     sources: Indexes
     targets: Indexes
-    # Tagged or unaligned, and far inside its target: much random data will have a few such.
+    # Whether it is likely to be chance: much random data has a few tagged or unaligned ones.
     is_weak: Flags
 
     def where(self, chosen: Flags) -> "Pointers":
@@ -61,31 +61,41 @@ class Extents:
         return self._find(np.frombuffer(content + bytes(8), np.uint8))[1]
 
     def pointers_in(self, pages: Words, rows: Words) -> Pointers:
-        places, targets, is_weak = self._find(rows.reshape(-1).view(np.uint8))
+        places, targets, offsets, is_weak = self._find(rows.reshape(-1).view(np.uint8))
         addresses = pages[places // PAGE] + (places % PAGE).astype(np.uint64)
         # The blocks on these pages are few, and so quicker to search than all.
         bounds = np.array([pages[0], pages[-1] + PAGE], np.uint64)
         first, last = self.starts.searchsorted(bounds, "right")
         index = self.starts[first:last].searchsorted(addresses, "right") + (first - 1)
         sources = np.where(addresses - self.starts[index] < self.usable[index], index, -1)
+        # An unwritten block still starts with the links of a free list. Those point at the header
+        # of a chunk, which is the last word of the block before it.
+        is_link = (sources >= 0) & (addresses - self.starts[index] < _HEADER_BYTES)
+        is_weak |= (
+            is_link
+            & (offsets + np.uint64(8) == self.usable[targets])
+            & (offsets & 15 == 0)
+            & (offsets > 0)
+        )
         return Pointers(addresses, sources.astype(np.int32), targets, is_weak)
 
-    def _find(self, data: NDArray[np.uint8]) -> tuple[NDArray[np.intp], Indexes, Flags]:
-        """The offset of each pointer in the data, its target, and whether it is weak."""
+    def _find(self, data: NDArray[np.uint8]) -> tuple[NDArray[np.intp], Indexes, Words, Flags]:
+        """Where each pointer is in the data, its target, where in that, and whether it is weak."""
         places = np.concatenate([_near(data, *each) for each in self._clusters.items()])
         values = np.ndarray(len(data) - 7, np.uint64, data, strides=1)[places]
         hit, targets = self.targets(values)
         places, values = places[hit], values[hit]
         is_unaligned, is_tagged = places & 7 != 0, values > _ADDRESS
-        if not (is_weak := is_unaligned | is_tagged).any():
-            return places, targets, is_weak
         values &= _ADDRESS
-        is_weak &= values - self.starts[targets] >= _HEADER_BYTES
+        offsets = values - self.starts[targets]
+        if not (is_weak := is_unaligned | is_tagged).any():
+            return places, targets, offsets, is_weak
+        is_weak &= offsets >= _HEADER_BYTES
         is_low = values < _LOW
         is_chance = is_unaligned & (
             is_tagged & (is_weak | is_low) | is_weak & is_low & (values % 256 == 0)
         )
-        return places[~is_chance], targets[~is_chance], is_weak[~is_chance]
+        return places[~is_chance], targets[~is_chance], offsets[~is_chance], is_weak[~is_chance]
 
     @functools.cached_property
     def _clusters(self) -> dict[int, list[tuple[int, int]]]:

@@ -22,6 +22,8 @@ from tracer.target.mappings import open_mapped_file, read_mappings
 from tracer.target.process import DELETED, Process
 
 _VDSO = "[vdso]"
+_PACKAGED = ("/usr/lib", "/lib", "/usr/bin", "/usr/sbin")
+_LARGEST_COPY, _MAX_COPIED_BYTES = 2**24, 2**26
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Module:
     name: str
     # None if the file could not be read.
     names: Names | None = None
+    folder: str | None = None
 
 
 _ANONYMOUS = Module(const.MODULE_ANONYMOUS, "[anonymous code]")
@@ -41,7 +44,9 @@ class Modules:
         self.by_number = [Module(const.MODULE_NOT_CODE, NOT_CODE), _ANONYMOUS]
         self._by_key: dict[bytes, Module] = {}
         self._unopened: dict[str, Module] = {}
-        self._used_words = 0
+        self._versions: dict[int, tuple[int, int]] = {}
+        self._overwritten: dict[int, Module] = {}
+        self._used_words = self._copied_bytes = 0
         self._without_room: list[Module] = []
         # The targets' file systems, which stay open after the targets have gone.
         self._roots: dict[tuple[int, str], str] = {}
@@ -90,7 +95,10 @@ class Modules:
                 os.fdopen(open_regular(candidate), "rb", 0) as file,
             ):
                 found = self._kernel.identify(file.fileno())
-                if (found.key.number, found.size) == (mapping.key.number, mapping.size):
+                if (found.key.number, found.key.version) == (
+                    mapping.key.number,
+                    mapping.key.version,
+                ):
                     return self._add(mapping.key, name, os.dup(file.fileno()))
         if is_mapped:
             return self._add(mapping.key, path, None)
@@ -98,6 +106,12 @@ class Modules:
         if path not in self._unopened:
             self._unopened[path] = self._number(path, None)
         return self._unopened[path]
+
+    def is_overwritten(self, module: Module) -> bool:
+        """The file's names are then those of another build."""
+        if module.names and _version(module.names.elf) != self._versions[module.number]:
+            self._overwritten[module.number] = module
+        return module.number in self._overwritten
 
     def notes(self) -> list[str]:
         """Which modules' frames are poorer than they could be, and why."""
@@ -107,6 +121,7 @@ class Modules:
         problems = {
             "could not be read as ELF": [each for each in files if not each.names],
             "has damaged debug information": [e for e in files if e.names and e.names.is_damaged],
+            "was overwritten, so its older frames have no names": list(self._overwritten.values()),
             "has no room for its unwind table": self._without_room,
         }
         return [f"{each.name} {what}." for what, modules in problems.items() for each in modules]
@@ -131,19 +146,32 @@ class Modules:
         names = None
         with contextlib.suppress(MalformedElf, OSError):
             if file is not None:
-                names = Names(ElfFile(file, path), PurePosixPath(path).name, self._search_roots())
+                elf, parts = self._lasting(ElfFile(file, path)), PurePosixPath(path)
+                names = Names(elf, parts.name, self._search_roots(), _folder(path))
         module = self._by_key[bytes(key)] = self._number(path, names)
         if module.names:
+            self._versions[module.number] = _version(module.names.elf)
             self._upload(module.number, module.names.elf)
             self.on_load(module.number, module.names)
         with contextlib.suppress(OSError):
             self._kernel.maps["modules"].set(key, ctypes.c_uint32(module.number))
         return module
 
+    def _lasting(self, elf: ElfFile) -> ElfFile:
+        """Frames are named late. A package replaces its files, but `cp` writes over them."""
+        size = _version(elf)[0]
+        is_small = size <= min(_LARGEST_COPY, _MAX_COPIED_BYTES - self._copied_bytes)
+        if not is_small or elf.path.startswith(_PACKAGED) or elf.segment("PT_INTERP"):
+            return elf
+        self._copied_bytes += size
+        return ElfFile.from_bytes(os.pread(elf.fd, size, 0), elf.path)
+
     def _number(self, path: str, names: Names | None) -> Module:
         if len(self.by_number) == const.MAX_MODULES:
             return _ANONYMOUS
-        self.by_number.append(Module(len(self.by_number), PurePosixPath(path).name, names))
+        self.by_number.append(
+            Module(len(self.by_number), PurePosixPath(path).name, names, _folder(path))
+        )
         return self.by_number[-1]
 
     def _upload(self, number: int, elf: ElfFile) -> None:
@@ -157,3 +185,12 @@ class Modules:
         with shared.memory(start * 8 - skipped, skipped + table.words.nbytes) as memory:
             memory[skipped:] = table.words.view(np.uint8).data
         self._kernel.maps["tables"].set(ctypes.c_uint32(number), struct.table(start, table.rows))
+
+
+def _folder(path: str) -> str | None:
+    return str(PurePosixPath(path).parent) if path.startswith("/") else None
+
+
+def _version(elf: ElfFile) -> tuple[int, int]:
+    status = os.fstat(elf.fd)
+    return status.st_size, status.st_mtime_ns

@@ -24,12 +24,14 @@ class FrameNames:
             module = self._modules.by_number[frame >> const.FRAME_MODULE_SHIFT]
             offset, exact = frame & const.FRAME_OFFSET_MASK, bool(frame & const.FRAME_EXACT)
             function = SIGNAL_FRAME if frame & const.FRAME_SIGNAL else None
-            if module.names:
+            if module.names and not self._modules.is_overwritten(module):
                 with contextlib.suppress(MalformedElf):
                     offset = module.names.elf.code_address(offset)
                     if not function:
                         wanted[module.names][frame] = (offset, exact)
-            self.known[frame] = (Frame(function, module.name, offset, exact=exact),)
+            self.known[frame] = (
+                Frame(function, module.name, offset, exact=exact, folder=module.folder),
+            )
         named = name_addresses({names: list(each.values()) for names, each in wanted.items()})
         for names, each in wanted.items():
             self.known.update(zip(each, named[names], strict=True))
