@@ -7,7 +7,8 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 runtime=(python3-venv python3-bpfcc libdw1 binutils)
 test_packages=(
     bpftool chromium g++ gcc gdb git golang-go iproute2 libc6-dbg libc6-dev libglib2.0-dev libjemalloc-dev
-    libldap-dev libmimalloc-dev libtcmalloc-minimal4 musl-tools pkgconf procps redis-tools ruby
+    libldap-dev libmimalloc-dev libgoogle-perftools4 libtbbmalloc2 libtcmalloc-minimal4
+    musl-tools pkgconf procps redis-tools ruby
     strace util-linux valgrind xz-utils
 )
 

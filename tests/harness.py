@@ -190,7 +190,10 @@ class Tracer(Running):
 def redis(folder):
     """Yields a server and its socket. The server's own package would start a service."""
     server, socket = folder / "redis-server", folder / "redis.socket"
-    shutil.copy(shutil.which("redis-check-rdb"), server)
+    if other := os.environ.get("MEMTRACE_TEST_REDIS"):
+        server = other
+    else:
+        shutil.copy(shutil.which("redis-check-rdb"), server)
     command = [server, "--port", 0, "--unixsocket", socket, "--save", "", "--dir", folder]
     with Running(command, stdout=subprocess.DEVNULL) as running:
         wait_until(lambda: output_of("redis-cli", "-s", socket, "ping").stdout == "PONG\n")

@@ -1,8 +1,11 @@
 """The cache is used only where root alone can write, and only while it is intact."""
 
 import os
+import shutil
+import sys
 
 import pytest
+from harness import ROOT, output_of
 
 from tracer import cache
 
@@ -39,3 +42,18 @@ def test_old_entries_make_room_and_other_files_stay(folder, monkeypatch):
     (folder / "notes.txt").write_bytes(bytes(1000))
     cache.cached("test", "other", lambda: bytes(50))
     assert sorted(each.stat().st_size for each in folder.iterdir()) == [82, 1000]
+
+
+@pytest.mark.parametrize("changed", ["bpf/include/linux/kconfig.h", "tracer/kernel/bcc_compile.py"])
+def test_bytecode_is_compiled_again_when_an_input_changes(folder, tmp_path, changed):
+    for part in ("bpf", "tracer"):
+        shutil.copytree(ROOT / part, tmp_path / part)
+    script = "from tracer.kernel.compiler import compile_files; compile_files(['peek.c'])"
+
+    def entries():
+        assert output_of(sys.executable, "-c", script, cwd=tmp_path).stderr == ""
+        return len(list(folder.glob("bpf-*")))
+
+    assert [entries(), entries()] == [1, 1]
+    (tmp_path / changed).write_text((tmp_path / changed).read_text() + "\n")
+    assert entries() == 2

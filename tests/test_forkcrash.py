@@ -220,3 +220,14 @@ def test_a_name_service_module_that_crashes_in_libldap():
     assert "ldap_free_urldesc" in report
     assert " -> 127.0.0.1:389 ldap>" in report
     assert max(map(len, report.splitlines())) <= 100
+
+
+@pytest.mark.parametrize("flags", [(), ("-static",)], ids=str)
+def test_glibcs_message_from_a_first_child_that_aborts_at_once(flags):
+    (crash,) = report_of("forkcrash", "--", build("aborts_at_once.c", *flags))["crashes"]
+    assert "double free" in crash["message"]
+
+
+def test_a_plain_abort_has_no_message():
+    (crash,) = report_of("forkcrash", "--", build("aborts_at_once.c"), "plain")["crashes"]
+    assert crash["message"] is None

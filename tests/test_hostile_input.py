@@ -80,8 +80,13 @@ def test_a_debug_link_cannot_lead_to_a_fifo_or_out_of_its_folder(tmp_path):
     assert (len(report["stacks"]) > 10, stacks_with(report, "by_malloc")) == (True, [])
 
 
-def test_a_file_that_is_cut_short_during_the_trace(tmp_path):
+@pytest.mark.parametrize(
+    ("size", "names"), [(2**20, ["plugin_inner", "plugin_work"]), (2**25, [None, None])]
+)
+def test_a_file_that_is_cut_short_during_the_trace(tmp_path, size, names):
+    """A small one was copied in time."""
     plugin = shutil.copy(library("plugin.c", "libplugin.so"), tmp_path / "libgone.so")
+    os.truncate(plugin, size)
     with (
         Target(build("reloads.c"), plugin) as target,
         Tracer("leaks", "--json", "-o", 0, "-p", target.pid) as tracer,
@@ -90,7 +95,7 @@ def test_a_file_that_is_cut_short_during_the_trace(tmp_path):
         time.sleep(0.5)
         os.truncate(plugin, 0)
         (stack,) = (each for each in tracer.report()["stacks"] if each["count"] == 1009)
-    assert functions(stack["frames"])[:3] == [None, None, "main"]
+    assert functions(stack["frames"])[:3] == [*names, "main"]
 
 
 def test_full_tables_give_counted_drops_and_no_false_loss(monkeypatch):

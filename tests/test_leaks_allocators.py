@@ -3,15 +3,20 @@
 import os
 import random
 import subprocess
+from ctypes.util import find_library
 
 import pytest
 from harness import (
     PRELOADS,
+    PROGRAMS,
+    Tracer,
     assert_nothing_dropped,
     build,
     functions,
     held_by,
+    library,
     output_of,
+    redis,
     stacks_with,
     trace_heap,
 )
@@ -154,3 +159,51 @@ def test_ranges_equal_a_table_of_pages():
         assert {
             at // 4096: r.origin for r in ranges.all for at in range(r.start, r.end, 4096)
         } == pages
+
+
+@pytest.mark.parametrize("is_shared", [True, False], ids=["in a library", "in the program"])
+def test_an_operator_new_that_allocates_by_itself(is_shared):
+    own = library("own_new.cpp", "libpool.so") if is_shared else PROGRAMS / "own_new.cpp"
+    report = trace_heap(build("operators.cpp", str(own)))
+    assert {name: held_by(report, name) for name in OPERATORS} == {
+        name: (size * 1009, 1009) for name, size in OPERATORS.items()
+    }
+    assert report["activity"][0]["unseen"] == []
+
+
+def test_one_that_only_calls_malloc_gets_no_probe():
+    report = trace_heap(build("operators.cpp", "-static"))
+    assert {stack["allocated_by"] for stack in stacks_with(report, "by_new")} == {"malloc"}
+
+
+def test_tbbs_proxy():
+    environment = os.environ | {"LD_PRELOAD": find_library("tbbmalloc_proxy")}
+    report = trace_heap(build("operators.cpp"), env=environment)
+    assert {name: held_by(report, name) for name in OPERATORS} == {
+        name: (size * 1009, 1009) for name, size in OPERATORS.items()
+    }
+    assert_nothing_dropped(report)
+
+
+@pytest.mark.parametrize("options", [(), ("--fast", "--sample", 1)], ids=str)
+@pytest.mark.parametrize("allocator", PRELOADS)
+def test_copies_of_strings(allocator, options):
+    report = trace_heap(build("strings.c", "-fno-builtin"), options=options, env=under(allocator))
+    assert held_by(report, "whole") == (101 * 100_001, 101)
+    assert held_by(report, "in_part") == (101 * 41, 101)
+
+
+def test_redis(tmp_path):
+    """Redis 8 calls its own jemalloc by names that it has added."""
+    with (
+        redis(tmp_path) as (server, socket),
+        Tracer("leaks", "--json", "-o", 0, "--max-overhead", "off", "-p", server.pid) as tracer,
+    ):
+        commands = "".join(f"SET key{number} {'x' * 5000}\n" for number in range(1000))
+        assert output_of("redis-cli", "-s", socket, input=commands).stdout == "OK\n" * 1000
+        report = tracer.report()
+    heap = [stack for stack in report["stacks"] if stack["source"] == "heap"]
+    assert 5_000_000 < sum(stack["bytes"] for stack in heap) < 6_500_000
+    assert sum(stack["lost_count"] for stack in heap) == 0
+    assert report["activity"][0]["unseen"] == []
+    assert_nothing_dropped(report)

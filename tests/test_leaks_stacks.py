@@ -13,6 +13,7 @@ from harness import (
     functions,
     held_by,
     library,
+    memtrace,
     output_of,
     report_of,
     stacks_with,
@@ -99,6 +100,37 @@ def test_libraries_that_take_turns_at_one_address():
     assert held_by(report, "bb") == (201_800, 2018)
     assert len(stacks_with(report, "aa")) == 1
     assert all(stack["complete"] for stack in report["stacks"])
+
+
+@pytest.mark.parametrize("options", [(), ("--fast", "--sample", 1)], ids=str)
+def test_a_library_that_is_overwritten_in_place_and_loaded_again(tmp_path, options):
+    path = tmp_path / "libjob.so"
+    path.write_bytes(library("plugin.c", "libjob.so", "-DINNER=aa").read_bytes())
+    with (
+        Target("env", "PAUSE_BETWEEN=1", "SETTLE=1", build("reloads.c"), path, path) as target,
+        Tracer("leaks", "--json", "-o", 0, *options, "-p", target.pid) as tracer,
+    ):
+        target.proceed("unloaded")
+        path.write_bytes(library("plugin.c", "libjob.so", "-DINNER=bb", "-O0").read_bytes())
+        target.proceed("done")
+        report = tracer.report()
+    assert held_by(report, "aa") == (100_900, 1009)
+    assert held_by(report, "bb") == (100_900, 1009)
+    assert all(stack["complete"] for stack in report["stacks"])
+
+
+def test_addr2line_puts_a_stripped_frame_on_the_line_of_its_call(tmp_path):
+    program, stripped = build("family.c"), tmp_path / "family"
+    objcopy("--strip-all", program, stripped)
+    named = report_of("leaks", "--", program)["stacks"]
+    lines = {stack["frames"][0]["line"] for stack in named}
+    text = memtrace("leaks", "-T", 100, "--", stripped).stdout
+    offsets = re.findall(r"from family\+(0x\w+), by", text)
+    found = output_of("addr2line", "-e", program, *offsets).stdout
+    assert {int(each) for each in re.findall(r"family.c:(\d+)", found)} == lines
+    # A call that ends its line returns into the next.
+    after = output_of("addr2line", "-e", program, *(hex(int(each, 16) + 1) for each in offsets))
+    assert after.stdout != found
 
 
 def test_a_library_whose_address_is_taken_before_memtrace_looks():

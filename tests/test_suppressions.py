@@ -1,10 +1,12 @@
 """Suppression files are read as their own tools read them."""
 
+import os
 import random
+import shutil
 from pathlib import Path
 
 import pytest
-from harness import build, held_by, memtrace, report_of
+from harness import build, held_by, library, memtrace, output_of, report_of
 from witnesses import valgrind_summary
 
 from tracer.capture.suppressions import parse_rules, read_rules
@@ -104,3 +106,53 @@ def test_any_text_is_read_or_refused():
         except MemtraceError:
             outcomes.add(False)
     assert outcomes == {True, False}
+
+
+def left_by(rules, tmp_path, plugin):
+    (tmp_path / "rules").write_text(rules)
+    command = ("sh", "-c", 'KEEP_LAST=1 exec "$@" >&2', "-", build("reloads.c"), plugin)
+    report = report_of("leaks", "--suppress", tmp_path / "rules", "--", *command)
+    return held_by(report, "plugin_work", "lost_")[1]
+
+
+@pytest.fixture
+def plugin(tmp_path):
+    (tmp_path / "vendor/lib").mkdir(parents=True)
+    return shutil.copy(library("plugin.c", "libjob.so"), tmp_path / "vendor/lib")
+
+
+@pytest.mark.parametrize(
+    ("pattern", "matches"),
+    [
+        ("{}/vendor/lib/*", True),
+        ("*/lib/libjo?.so", True),
+        ("/opt/vendor/lib/*", False),
+        ("{}/other/libjob.so", False),
+        ("libjob.so", False),
+    ],
+)
+def test_a_folder_counts_as_in_valgrind(tmp_path, plugin, pattern, matches):
+    rule = f"{{\nvendor\nMemcheck:Leak\n...\nobj:{pattern.format(tmp_path)}\n}}\n"
+    assert left_by(rule, tmp_path, plugin) == (0 if matches else 1009)
+    flag, environment = f"--suppressions={tmp_path}/rules", os.environ | {"KEEP_LAST": "1"}
+    witness = valgrind_summary(flag, build("reloads.c"), plugin, env=environment)
+    assert (witness["suppressed"][1] >= 1009) == matches
+
+
+@pytest.mark.parametrize(
+    ("pattern", "matches"),
+    [
+        ("{}/vendor/lib/", True),
+        ("vendor/*/libjob.so$", True),
+        ("tests/programs/plugin.c", True),
+        ("/opt/vendor/lib/", False),
+        ("^libjob.so", False),
+        ("libjo?.so", False),
+    ],
+)
+def test_a_path_counts_as_in_leak_sanitizer(tmp_path, plugin, pattern, matches):
+    rule = f"leak:{pattern.format(tmp_path)}\n"
+    assert left_by(rule, tmp_path, plugin) == (0 if matches else 1009)
+    settings = {"KEEP_LAST": "1", "LSAN_OPTIONS": f"suppressions={tmp_path}/rules"}
+    witness = output_of(build("reloads.c", "-fsanitize=leak"), plugin, env=os.environ | settings)
+    assert ("in plugin_inner" not in witness.stderr) == matches

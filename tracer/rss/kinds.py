@@ -87,20 +87,17 @@ def changed_mappings(first: Sequence[Region], last: Sequence[Region]) -> tuple[P
 
 def _stack_ends(process: Process, mappings: Sequence[Mapping]) -> set[int]:
     """Of the mappings that end in a thread's stack, and have no guard mapping to tell them by."""
-    tops = [
-        each.end - PAGE
+    # The last page may be the guard of the next stack.
+    ends = {
+        each.end - pages * PAGE: each.end
         for before, each in zip((None, *mappings), mappings, strict=False)
-        if each.permissions == "rw-p"
-        and each.size >= _SMALLEST_STACK
-        and _kind(each, before) == "anonymous"
-    ]
+        if each.size >= _SMALLEST_STACK and _kind(each, before) == "anonymous"
+        for pages in (1, 2)
+    }
     with contextlib.suppress(OSError), PageMap(process) as pagemap:
-        memory = LiveMemory(process, np.array(pagemap.have_content(tops), np.uint64))
-        return {
-            each.control_block // PAGE * PAGE + PAGE
-            for each in stacks_ending_in(memory, memory.pages)
-            if each.has_guard
-        }
+        memory = LiveMemory(process, np.array(pagemap.have_content(ends), np.uint64))
+        stacks = stacks_ending_in(memory, memory.pages)
+        return {ends[each.control_block // PAGE * PAGE] for each in stacks if each.has_guard}
     return set()
 
 

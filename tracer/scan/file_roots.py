@@ -21,6 +21,7 @@ from tracer.target.process import DELETED, Process
 from tracer.units import format_size
 
 MAX_BYTES = 4 * 2**30
+_AIO_RING = "/[aio]"
 
 
 class FileRoots:
@@ -38,7 +39,8 @@ class FileRoots:
             is_writable = "w" in each.permissions and not each.is_private
             if each.is_device and is_writable:
                 self.unread.add(f"its mapping of the device {each.path}")
-            if each.is_device or not each.path.startswith(("/", "[anon_shmem")):
+            is_file = each.path.startswith(("/", "[anon_shmem")) and each.path != _AIO_RING
+            if each.is_device or not is_file:
                 continue
             link = folder / f"map_files/{each.start:x}-{each.end:x}"
             with self._doubting(f"its mapping of {each.path}"):

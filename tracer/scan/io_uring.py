@@ -34,6 +34,8 @@ def ring_contents(memory: KernelMemory, ring: int, tasks: Sequence[int]) -> Iter
                 yield memory.read(field(request, "io_kiocb.async_data"), _EXTRA_BYTES)
         # A request that has ended meanwhile has left its user data here.
         yield from _rings(memory, content)
+        with contextlib.suppress(OSError):
+            requests.update(_spare_requests(memory, content))
         if len(requests) >= _expected(content):
             yield from _provided_buffers(memory, content)
             return
@@ -46,6 +48,15 @@ def _expected(ring: bytes) -> int:
         return field(ring, "io_ring_ctx.nr_req_allocated", 4)
     taken, ended = (field(ring, f"io_ring_ctx.cached_{n}", 4) for n in ("sq_head", "cq_tail"))
     return (taken - ended + 2**31) % 2**32 - 2**31
+
+
+def _spare_requests(memory: KernelMemory, ring: bytes) -> Iterator[int]:
+    """A ring that counts its requests counts these too."""
+    link = field(ring[offset("io_ring_ctx.submit_state") :], "io_submit_state.free_list")
+    for _ in range(field(ring, "io_ring_ctx.nr_req_allocated", 4)):
+        if link:
+            yield link - offset("io_kiocb.comp_list")
+            (link,) = memory.words(link, 1)
 
 
 def _rings(memory: KernelMemory, ring: bytes) -> Iterator[bytes]:

@@ -1,0 +1,70 @@
+"""The walk of glibc's heap finds the blocks that the program has, so each is a node of the scan."""
+
+import contextlib
+
+import pytest
+from harness import Target, build, held_by, memtrace, report_of
+
+from tracer.kernel.pages import touched_pages
+from tracer.kernel.tracing import Kernel
+from tracer.scan.chunks import walk_chunks
+from tracer.scan.threads import ThreadWatch
+from tracer.target.address_space import AddressSpace
+from tracer.target.loader import loaded_objects
+from tracer.target.mappings import read_mappings
+from tracer.target.memory import LiveMemory
+from tracer.target.process import Process
+
+# For each thread: its cache and its table of thread-local storage. A static program has more.
+MOST_OF_GLIBCS_OWN = 12
+
+
+def listed_blocks(target):
+    target.proceed("listing")
+    return {tuple(map(int, line.split())) for line in iter(target.line, "done")}
+
+
+def walk(process):
+    mappings, objects = read_mappings(process), loaded_objects(process)
+    libc = next((each for each in objects if each.mapping.name == "libc.so.6"), objects[0])
+    with contextlib.closing(Kernel(["blocks.c", "heap.c", "chains.c"])) as kernel:
+        pointers = [each.thread_pointer for each in ThreadWatch(kernel, process).roots.values()]
+    memory = LiveMemory(process, touched_pages(process, mappings))
+    chunks = walk_chunks(memory, mappings, libc, pointers)
+    return set(zip(chunks.starts.tolist(), chunks.sizes.tolist(), strict=True)), chunks.is_complete
+
+
+@pytest.mark.parametrize("flags", [(), ("-static", "-s")], ids=str)
+def test_the_blocks_in_use_are_the_programs_own(flags):
+    with Target(build("chunks.c", *flags)) as target:
+        blocks = listed_blocks(target)
+        found, is_complete = walk(Process(target.pid))
+    # One with a mapping of its own starts at its header.
+    expected = {(at - 16, size + 16) if size > 2**25 else (at, size) for at, size in blocks}
+    assert is_complete
+    assert expected - found == set()
+    assert len(found - expected) <= MOST_OF_GLIBCS_OWN
+
+
+@pytest.mark.parametrize("size", [0, 17, 2**40, 2**64 - 1])
+def test_a_damaged_header_ends_the_walk_of_its_heap(size):
+    with Target(build("chunks.c")) as target:
+        blocks, process = listed_blocks(target), Process(target.pid)
+        AddressSpace(process.folder).write_word(sorted(blocks)[500][0] - 8, size)
+        found, is_complete = walk(process)
+    assert not is_complete
+    assert len(found & blocks) > len(blocks) / 2
+    assert len(found - blocks) <= MOST_OF_GLIBCS_OWN
+
+
+@pytest.mark.parametrize(
+    ("options", "least", "most"),
+    [(("--fast",), 0.6, 1.4), (("-z", 900), 1, 1), (("-Z", 1000), 1, 1)],
+    ids=str,
+)
+def test_lost_lists_of_which_only_some_links_are_recorded(options, least, most):
+    report = report_of("leaks", *options, "--", build("lists.c"))
+    assert least <= held_by(report, "lose_link", "lost_")[0] / 20_000_000 <= most
+    assert held_by(report, "keep_link", "lost_") == (0, 0)
+    assert not report["activity"][0]["scan"]["is_lower_bound"]
+    assert memtrace("leaks", "--check", *options, "--", build("lists.c")).returncode == 3

@@ -1,0 +1,61 @@
+"""Pages that the process itself may not read or write.
+
+These matter most under proc_mem.force_override=ptrace, which scripts/test-systems boots with.
+"""
+
+import contextlib
+import errno
+
+import pytest
+from harness import Target, Tracer, build, held_by, trace_heap, wait_until
+
+from tracer.capture.run import Host, Run
+from tracer.heap.investigation import HeapInvestigation
+from tracer.heap.options import HeapOptions
+from tracer.supervisor.client import Supervisor
+from tracer.target.address_space import AddressSpace
+from tracer.target.process import Process, any_thread_has
+
+UNLIMITED = ("--max-overhead", "off")
+
+
+@pytest.mark.parametrize(
+    "way", ["protected", "pipe", "stream", "io_uring-poll", "io_uring-buffers"]
+)
+def test_a_pointer_that_the_process_cannot_read_keeps_its_block(way):
+    report = trace_heap(build("hidden.c"), way, options=UNLIMITED)
+    assert held_by(report, "kept", "lost_") == (0, 0)
+    assert held_by(report, "lose", "lost_") == (2100, 7)
+
+
+def test_fast_changes_a_read_only_table_and_lets_the_process_go():
+    with (
+        Target(build("strings.c", "-fno-builtin", "-Wl,-z,now")) as target,
+        Tracer(
+            "leaks", "--json", "--fast", "--sample", 1, "-o", 0, *UNLIMITED, "-p", target.pid
+        ) as tracer,
+    ):
+        wait_until(lambda: not any_thread_has(Process(target.pid), "TracerPid"))
+        target.proceed("done")
+        report = tracer.report()
+        assert target.finish() == 0
+    assert held_by(report, "whole")[1] == 101
+    assert report["activity"][0]["unseen"] == []
+    assert report["notes"] == []
+
+
+def test_a_write_that_fails_is_reported(monkeypatch):
+    def refuse(*_):
+        raise OSError(errno.EIO, "refused")
+
+    options = HeapOptions(fast=True, sample=4096)
+    with (
+        Target(build("family.c", "-Wl,-z,now")) as target,
+        contextlib.closing(HeapInvestigation(options)) as tracing,
+    ):
+        tracing.add(Process(target.pid))
+        monkeypatch.setattr(AddressSpace, "write", refuse)
+        monkeypatch.setattr(Supervisor, "replace", refuse)
+        tracing.start()
+        (activity,) = tracing.capture(Run(0, 1, Host("", "", ""), ())).activity
+    assert activity.unseen == ("--fast misses calls in family, libc.so.6 (use --sample)",)
