@@ -40,7 +40,9 @@ def test_the_blocks_in_use_are_the_programs_own(flags):
         blocks = listed_blocks(target)
         found, is_complete = walk(Process(target.pid))
     # One with a mapping of its own starts at its header.
-    expected = {(at - 16, size + 16) if size > 2**25 else (at, size) for at, size in blocks}
+    expected = {
+        (at - 16, size + -size % 4096) if size > 2**25 else (at, size) for at, size in blocks
+    }
     assert is_complete
     assert expected - found == set()
     assert len(found - expected) <= MOST_OF_GLIBCS_OWN

@@ -17,6 +17,8 @@ from tracer.target.address_space import AddressSpace
 from tracer.target.process import Process, any_thread_has
 
 UNLIMITED = ("--max-overhead", "off")
+# Under emulation, mapping the gate takes longer than a pause may.
+PATIENT = "import tracer.fast.injection as i; i._STOP_SECONDS = 0.9; import tracer.__main__"
 
 
 @pytest.mark.parametrize(
@@ -32,7 +34,17 @@ def test_fast_changes_a_read_only_table_and_lets_the_process_go():
     with (
         Target(build("strings.c", "-fno-builtin", "-Wl,-z,now")) as target,
         Tracer(
-            "leaks", "--json", "--fast", "--sample", 1, "-o", 0, *UNLIMITED, "-p", target.pid
+            "leaks",
+            "--json",
+            "--fast",
+            "--sample",
+            1,
+            "-o",
+            0,
+            *UNLIMITED,
+            "-p",
+            target.pid,
+            code=PATIENT,
         ) as tracer,
     ):
         wait_until(lambda: not any_thread_has(Process(target.pid), "TracerPid"))
@@ -48,6 +60,7 @@ def test_a_write_that_fails_is_reported(monkeypatch):
     def refuse(*_):
         raise OSError(errno.EIO, "refused")
 
+    monkeypatch.setattr("tracer.fast.injection._STOP_SECONDS", 0.9)
     options = HeapOptions(fast=True, sample=4096)
     with (
         Target(build("family.c", "-Wl,-z,now")) as target,

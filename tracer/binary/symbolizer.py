@@ -129,18 +129,20 @@ def _frames(
         inlined = depth < len(places)
         own_symbol = None if inlined else symbol
         name = own_symbol.name if own_symbol else name
+        # With no line, the reader has to look it up, and needs an address within the call.
+        is_within = exact or not line
         frames.append(
             Frame(
                 readable.get(name, name),
                 names.module,
-                address,
+                address - (is_within and not exact),
                 file,
                 line,
                 inlined,
                 symbol=name,
                 function_offset=address - own_symbol.address if own_symbol else None,
                 build_id=names.elf.build_id,
-                exact=exact,
+                exact=is_within,
                 folder=names.folder,
             )
         )

@@ -72,7 +72,9 @@ class Diff:
             frame = change.caller
             if id(frame) not in names:
                 names[id(frame)] = (
-                    plain_name(frame.function) if frame.function else (frame.module, frame.offset)
+                    plain_name(frame.function)
+                    if frame.function
+                    else (frame.module, frame.call_offset)
                 )
             groups[names[id(frame)]].append(change)
         sums = ((group[0], sum(map(self.amount, group))) for group in groups.values())

@@ -33,7 +33,7 @@ def frame_keys(old: Iterable[Frame], new: Iterable[Frame]) -> dict[int, str]:
         if is_wrapper(frame):
             return ""
         if not frame.function:
-            place = f"+{frame.offset:#x}" if frame.build_id in shared_builds else ""
+            place = f"+{frame.call_offset:#x}" if frame.build_id in shared_builds else ""
             return _LIBRARY_VERSION.sub("", frame.module) + place
         name = names[frame.function]
         fuller = qualified[name] - {name} if frame.inlined else set()

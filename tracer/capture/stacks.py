@@ -27,11 +27,9 @@ class Frame:
     folder: str | None = None
 
     @property
-    def shown_offset(self) -> int:
-        """Where a reader has to look the line up, it is within the call and not after it."""
-        return self.offset - (
-            not (self.exact or self.line or self.module == NOT_CODE) and self.offset > 0
-        )
+    def call_offset(self) -> int:
+        """An address within the call. The return address may belong to the next line."""
+        return self.offset - (not self.exact and self.module != NOT_CODE and self.offset > 0)
 
     @property
     def path(self) -> str:

@@ -109,7 +109,8 @@ def _mappings(lines: Iterable[str]) -> Iterator[_Mapping]:
 
 
 def _frame(address: int, mappings: list[_Mapping], name: str) -> Frame:
+    """Each is a return address. As pprof does, this goes back into the call."""
     at = bisect.bisect(mappings, address, key=lambda each: each.start) - 1
     if at >= 0 and address < mappings[at].end:
-        return Frame(None, mappings[at].module, address - mappings[at].base)
-    return Frame(None, name, address)
+        name, address = mappings[at].module, address - mappings[at].base
+    return Frame(None, name, max(0, address - 1), exact=True)

@@ -127,7 +127,11 @@ class Gate:
         )
         # The loader has a copy for its own blocks, and the allocator for its calls to itself.
         own = ("ld-", self._main.owner.mapping.name)
-        mappings = [each for each in read_mappings(self._process) if not each.name.startswith(own)]
+        mappings = [
+            each
+            for each in read_mappings(self._process)
+            if not (each.is_code_file or each.name.startswith(own))
+        ]
         batches = LiveMemory(self._process, touched_pages(self._process, mappings)).batches()
         for pages, rows in batches:
             row, column = np.nonzero(rows - frees.min() <= np.ptp(frees))

@@ -137,7 +137,7 @@ def inject(
         supervisor.let_go()
     raise MemtraceError(
         f"No thread of {process} could be paused safely to map the gate: each is in disk I/O, or "
-        "in the middle of sending or receiving.",
+        "in the middle of sending or receiving, or the host is too busy for a pause of 5 ms.",
         USE_SAMPLE,
     )
 

@@ -121,8 +121,7 @@ def _document(head: dict[str, Any], lists: dict[str, Iterable[_Entry]]) -> Itera
 
 
 def _frame_text(frame: Frame) -> str:
-    place = {"offset": frame.shown_offset} | _pick(frame, "file", "line", "inlined")
-    return json.dumps(_pick(frame, "function", "module") | place)
+    return json.dumps(_pick(frame, "function", "module", "offset", "file", "line", "inlined"))
 
 
 def _completeness(stack: Stack) -> dict[str, Any]:

@@ -28,7 +28,7 @@ def pprof_bytes(profile: Profile, run: Run) -> bytes:
         locations[id(frame)] = number = len(locations) + 1
         mapping = mappings[printable(frame.module), printable(frame.build_id or "")]
         function = functions[labels.label(frame), printable(frame.file or "")]
-        location = message.location.add(id=number, mapping_id=mapping, address=frame.shown_offset)
+        location = message.location.add(id=number, mapping_id=mapping, address=frame.call_offset)
         location.line.add(function_id=function, line=frame.line or 0)
 
     is_heap = profile.unit == "bytes"

@@ -40,7 +40,7 @@ class Labels(dict[int, str]):
             return self.of(frames)
 
     def label(self, frame: Frame) -> str:
-        return printable(frame.function or f"{frame.module}+{frame.shown_offset:#x}")
+        return printable(frame.function or f"{frame.module}+{frame.call_offset:#x}")
 
 
 def profile_of(capture: Capture) -> Profile:

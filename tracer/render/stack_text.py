@@ -29,7 +29,7 @@ def frame_name(frame: Frame, width: int = 60) -> str:
     if frame.module == NOT_CODE:
         return f"{frame.offset:#x} (not code)"
     if frame.function is None:
-        return f"{clip(frame.module, width - 12)}+{frame.shown_offset:#x}"
+        return f"{clip(frame.module, width - 12)}+{frame.call_offset:#x}"
     return _shorten(printable(frame.function), width)
 
 

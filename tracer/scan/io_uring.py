@@ -36,17 +36,18 @@ def ring_contents(memory: KernelMemory, ring: int, tasks: Sequence[int]) -> Iter
         yield from _rings(memory, content)
         with contextlib.suppress(OSError):
             requests.update(_spare_requests(memory, content))
-        if len(requests) >= _expected(content):
+        if len(requests) >= _expected(memory, ring, content):
             yield from _provided_buffers(memory, content)
             return
     raise OSError(errno.ENOENT, "some requests were not found")
 
 
-def _expected(ring: bytes) -> int:
+def _expected(memory: KernelMemory, address: int, ring: bytes) -> int:
     """Without a count of its own, a request with many results makes this too low."""
     if find_offset("io_ring_ctx.nr_req_allocated"):
         return field(ring, "io_ring_ctx.nr_req_allocated", 4)
     taken, ended = (field(ring, f"io_ring_ctx.cached_{n}", 4) for n in ("sq_head", "cq_tail"))
+    ended += len(list(memory.links(address + offset("io_ring_ctx.cq_overflow_list"))))
     return (taken - ended + 2**31) % 2**32 - 2**31
 
 

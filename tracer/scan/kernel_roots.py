@@ -148,7 +148,7 @@ class KernelRoots:
             for queue in queues.socket_queues(memory, memory.follow(owned, "socket.sk")):
                 yield from queues.socket_contents(memory, queue)
         else:
-            yield from ring_contents(memory, owned, [task for _, task in self._tasks()])
+            yield from ring_contents(memory, owned, self._ring_users)
 
     def _file(self, descriptor: int) -> int:
         members = ("task_struct.files", "files_struct.fdt", "fdtable.fd")
@@ -157,6 +157,19 @@ class KernelRoots:
     @functools.cached_property
     def _task(self) -> int:
         return self._memory.task(self._process.live_folder())
+
+    @functools.cached_property
+    def _ring_users(self) -> list[int]:
+        """Listed once, since a pause has no time for it."""
+        return [task for _, task in self._tasks() if self._may_use_rings(task)]
+
+    def _may_use_rings(self, task: int) -> bool:
+        with contextlib.suppress(OSError):
+            return any(
+                self._memory.follow(task, f"task_struct.{each}")
+                for each in ("io_uring", "worker_private")
+            )
+        return True
 
     def _tasks(self) -> Iterator[tuple[Path, int]]:
         for tid in self._process.threads():
