@@ -129,8 +129,8 @@ def _frames(
         inlined = depth < len(places)
         own_symbol = None if inlined else symbol
         name = own_symbol.name if own_symbol else name
-        # With no line, the reader has to look it up, and needs an address within the call.
-        is_within = exact or not line
+        # With no name, the reader has to look it up, and needs an address within the call.
+        is_within = exact or not (name or line)
         frames.append(
             Frame(
                 readable.get(name, name),

@@ -150,7 +150,9 @@ class Arenas:
     def _cache_heads(self, thread_pointer: int) -> Iterator[tuple[int, int]]:
         """The first block of each list, with the size of its chunk."""
         for cache in self._thread_locals(thread_pointer):
-            if heads_at := _CACHE_LAYOUTS.get(self._size(cache - 16)):
+            # A chunk is larger than was asked for if the rest would be too small for another.
+            size = self._size(cache - 16)
+            if heads_at := _CACHE_LAYOUTS.get(size) or _CACHE_LAYOUTS.get(size - 16):
                 heads = words_at(self._memory, cache + heads_at, _CACHE_BINS).tolist()
                 sizes = {head: MIN_CHUNK + 16 * index for index, head in enumerate(heads) if head}
                 # Every cached chunk has the same key in its second word.

@@ -85,10 +85,12 @@ def _suspended_stack_pointers(
     stack_pointers = sorted(thread.sp for thread in threads)
     places = []
     for before, each in zip((None, *mappings), mappings, strict=False):
-        at = bisect.bisect_left(stack_pointers, each.start)
+        first, last = (bisect.bisect_left(stack_pointers, at) for at in (each.start, each.end))
         is_zeroed_data = before and before.inode and before.end == each.start
-        if at < len(stack_pointers) and stack_pointers[at] < each.end:
-            places.append((stack_pointers[at], min(each.end, stack_pointers[at] + _SEARCHED_BYTES)))
+        if first < last:
+            places += [
+                (at, min(each.end, at + _SEARCHED_BYTES)) for at in stack_pointers[first:last]
+            ]
         elif each.permissions == "rw-p" and (each.inode or is_zeroed_data):
             places.append((each.start, min(each.end, each.start + _SEARCHED_BYTES)))
     code = [(each.start, each.end) for each in mappings if each.is_code_file]
@@ -99,6 +101,7 @@ def _suspended_stack_pointers(
         addresses = np.add.outer(batch, np.arange(0, PAGE, 8, dtype=np.uint64)).reshape(-1)
         saved = np.flatnonzero((words - addresses < PAGE)[FLOATING_POINT_AFTER_SP:])
         is_context = inside(addresses[saved], places) & inside(words[saved + 1], code)
+        is_context &= ~inside(addresses[saved], dead)
         found.append(words[saved[is_context & inside(words[saved], dead)]])
     return np.sort(np.concatenate(found))
 
