@@ -43,7 +43,9 @@ def test_stacks_equal_gdbs(tmp_path, flags):
     for size, frames in expected.items():
         ours = found[size]["frames"]
         assert found[size]["complete"], size
-        assert [(each["offset"] % 4096, each["inlined"]) for each in ours] == [
+        # A frame with no name has the address of its call.
+        returns = [(each["offset"] + (not each["function"])) % 4096 for each in ours]
+        assert list(zip(returns, (each["inlined"] for each in ours), strict=True)) == [
             (offset, inlined) for _, _, inlined, offset in frames
         ], size
         for frame, (name, line, _, _) in zip(ours, frames, strict=True):
