@@ -20,16 +20,19 @@ from tracer.scan.extents import Extents
 from tracer.target.memory import BATCH_PAGES, PAGE, PAGE_WORDS, CopiedMemory
 
 WAYS = {
-    **dict.fromkeys(["tag", "shifted", "packed"], "the global globals"),
+    **dict.fromkeys(["tag", "shifted", "packed", "end"], "the global globals"),
     **dict.fromkeys(["across-pages", "protected"], "memory from before the trace"),
     **dict.fromkeys(["executable", "paged-out", "shared"], "a mapping of"),
-    **dict.fromkeys(["stream", "datagrams", "tcp", "udp"], "a socket"),
+    **dict.fromkeys(
+        ["stream", "datagrams", "tcp", "udp", "tcp-waiting", "unix-waiting"], "a socket"
+    ),
     **{f"io_uring-{each}": "io_uring" for each in ("poll", "read", "timeout", "result", "buffers")},
     "pipe": "a pipe",
     "eventfd": "an eventfd",
     "signal": "a queued signal",
     "aio": "an AIO request",
     "memfd": "a memfd",
+    "signal-stack": "a thread's signal stack",
 }
 IS_READ_BACK = ("pipe", "stream", "datagrams", "tcp", "udp")
 
@@ -50,13 +53,21 @@ def test_an_unaligned_pointer_to_a_heap_at_a_low_address():
     assert held_by(report, "lose", "lost_") == (2100, 7)
 
 
-@pytest.mark.parametrize("way", ["system-v", "message-queue"])
-def test_nothing_is_called_lost_if_a_root_cannot_be_read(way):
+@pytest.mark.parametrize(
+    ("way", "root"),
+    [
+        ("system-v", "System V message queue"),
+        ("message-queue", "message queue at its descriptor"),
+        ("in-flight", "descriptors on their way through"),
+        ("own-descriptors", "descriptors of its thread"),
+    ],
+)
+def test_nothing_is_called_lost_if_a_root_cannot_be_read(way, root):
     result = memtrace("leaks", "--check", "--", "unshare", "--ipc", build("hidden.c"), way)
     opening = " ".join(result.stdout.partition("\n\n")[0].split())
-    assert "No pointer was found to 22.1 KiB in 48 blocks of hidden" in opening
+    assert "No pointer was found to 22." in opening
     assert "They are not called lost, because the " in opening
-    assert "message queue" in opening
+    assert root in opening
     assert "LOST" not in result.stdout
     assert result.returncode == 1
 
@@ -115,6 +126,8 @@ def test_the_search_for_pointers_equals_a_plain_one(base):
         planted |= {(PAGE + at, target)} if offset < 1000 else set()
     pages = np.arange(1, BATCH_PAGES + 3, dtype=np.uint64) * np.uint64(PAGE)
     memory = CopiedMemory(pages, np.frombuffer(content, np.uint64).reshape(-1, PAGE_WORDS))
-    found = [Extents(starts, sizes, sizes).pointers_in(*batch) for batch in memory.batches()]
+    found = [
+        Extents(starts, sizes, sizes, sizes == 0).pointers_in(*batch) for batch in memory.batches()
+    ]
     pairs = (zip(each.addresses.tolist(), each.targets.tolist(), strict=True) for each in found)
     assert set().union(*pairs) == planted

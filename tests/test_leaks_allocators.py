@@ -194,12 +194,14 @@ def test_copies_of_strings(allocator, options):
 
 
 def test_redis(tmp_path):
-    """Redis 8 calls its own jemalloc by names that it has added."""
+    """Redis 8 calls its own jemalloc by names that it has added, or has it inlined."""
     with (
         redis(tmp_path) as (server, socket),
         Tracer("leaks", "--json", "-o", 0, "--max-overhead", "off", "-p", server.pid) as tracer,
     ):
         commands = "".join(f"SET key{number} {'x' * 5000}\n" for number in range(1000))
+        assert output_of("redis-cli", "-s", socket, input=commands).stdout == "OK\n" * 1000
+        assert output_of("redis-cli", "-s", socket, "flushall", "sync").stdout == "OK\n"
         assert output_of("redis-cli", "-s", socket, input=commands).stdout == "OK\n" * 1000
         report = tracer.report()
     heap = [stack for stack in report["stacks"] if stack["source"] == "heap"]

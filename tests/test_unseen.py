@@ -1,7 +1,9 @@
 """What goes around the probes is noticed, and the opening says so."""
 
+import os
+
 import pytest
-from harness import Target, Tracer, build, held_by, memtrace, trace_heap
+from harness import PRELOADS, Target, Tracer, build, held_by, memtrace, trace_heap
 
 OWN = ("--symbols-prefix", "xx_")
 
@@ -29,6 +31,23 @@ def test_the_opening_says_that_the_report_is_incomplete(way, reason):
     assert opening.startswith("This report is incomplete, because ")
     assert reason in opening
     assert "Nothing is lost" not in opening
+
+
+def test_so_does_an_allocator_that_maps_memory_for_no_call():
+    """mi_heap_malloc is not probed."""
+    script = """if True:
+        import ctypes, os
+        own = ctypes.CDLL(None)
+        own.mi_heap_new.restype = own.mi_heap_malloc.restype = ctypes.c_void_p
+        heap = ctypes.c_void_p(own.mi_heap_new())
+        os.write(1, b"ready\\n"), os.read(0, 1)
+        ctypes.memset(own.mi_heap_malloc(heap, ctypes.c_size_t(2**31)), 1, 2**22)
+        os.write(1, b"done\\n"), os.read(0, 1)
+    """
+    environment = os.environ | {"LD_PRELOAD": PRELOADS["mimalloc"]}
+    report = trace_heap("/usr/bin/python3", "-c", script, env=environment)
+    (reason,) = report["activity"][0]["unseen"]
+    assert reason.startswith("the allocator of python3")
 
 
 def test_a_block_that_may_have_been_freed_unseen_is_not_called_lost():

@@ -9,6 +9,7 @@
 #include <mqueue.h>
 #include <netinet/in.h>
 #include <poll.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdint.h>
 #include <sys/eventfd.h>
@@ -37,7 +38,7 @@ NOINLINE static void lose(void)
         keep(calloc(1, 300));
 }
 
-static void connect_to_itself(int type)
+static void connect_to_itself(int type, int accepts)
 {
     struct sockaddr_in address = {AF_INET, 0, {htonl(INADDR_LOOPBACK)}};
     int listener = socket(AF_INET, type, 0);
@@ -46,7 +47,7 @@ static void connect_to_itself(int type)
     getsockname(listener, (void *)&address, &(socklen_t){sizeof address});
     listen(listener, 1);
     CHECK(!connect(ends[1] = socket(AF_INET, type, 0), (void *)&address, sizeof address));
-    ends[0] = type == SOCK_STREAM ? accept(listener, NULL, NULL) : listener;
+    ends[0] = accepts ? accept(listener, NULL, NULL) : listener;
 }
 
 /* The ring is so small that only the kernel's requests still have the user data. */
@@ -67,6 +68,38 @@ static void submit(struct io_uring_sqe request)
     CHECK(syscall(SYS_io_uring_enter, ring, 1, 0, 0, NULL, 0) == 1);
 }
 
+/* Only a message that has not been received still has the pipe. */
+static void send_away(void)
+{
+    char control[CMSG_SPACE(sizeof(int))] __attribute__((aligned(8)));
+    struct msghdr message = {NULL, 0, &(struct iovec){"x", 1}, 1, control, sizeof control};
+    int pair[2];
+
+    *(struct cmsghdr *)control = (struct cmsghdr){CMSG_LEN(sizeof(int)), SOL_SOCKET, SCM_RIGHTS};
+    *(int *)CMSG_DATA((struct cmsghdr *)control) = ends[0];
+    socketpair(AF_UNIX, SOCK_STREAM, 0, pair);
+    CHECK(sendmsg(pair[0], &message, 0) == 1);
+    close(ends[0]), close(ends[1]);
+}
+
+static void *keep_descriptors(void *unshared)
+{
+    unshare(CLONE_FILES);
+    pthread_barrier_wait(unshared);
+    for (;;)
+        pause();
+}
+
+static void leave_to_a_thread(void)
+{
+    static pthread_barrier_t unshared;
+
+    pthread_barrier_init(&unshared, NULL, 2);
+    pthread_create(&(pthread_t){0}, NULL, keep_descriptors, &unshared);
+    pthread_barrier_wait(&unshared);
+    close(ends[0]), close(ends[1]);
+}
+
 static int sized(int file)
 {
     CHECK(!ftruncate(file, PAGE));
@@ -83,8 +116,16 @@ NOINLINE static void prepare(void)
     pipe(ends);
     WAY("stream") socketpair(AF_UNIX, SOCK_STREAM, 0, ends);
     WAY("datagrams") socketpair(AF_UNIX, SOCK_SEQPACKET, 0, ends);
-    WAY("tcp") connect_to_itself(SOCK_STREAM);
-    WAY("udp") connect_to_itself(SOCK_DGRAM);
+    WAY("tcp") connect_to_itself(SOCK_STREAM, 1);
+    WAY("tcp-waiting") connect_to_itself(SOCK_STREAM, 0);
+    WAY("unix-waiting") {
+        struct sockaddr address = {AF_UNIX, "\0hidden"};
+
+        CHECK(!bind(ends[0] = socket(AF_UNIX, SOCK_STREAM, 0), &address, sizeof address));
+        listen(ends[0], 1);
+        CHECK(!connect(ends[1] = socket(AF_UNIX, SOCK_STREAM, 0), &address, sizeof address));
+    }
+    WAY("udp") connect_to_itself(SOCK_DGRAM, 0);
     WAY("memfd") ends[0] = ends[1] = memfd_create("spilled", 0);
     WAY("executable") table = mmap(NULL, PAGE, READ_WRITE | PROT_EXEC, MAP_SHARED, sized(memfd_create("code", 0)), 0);
     WAY("paged-out") table = mmap(NULL, PAGE, READ_WRITE, MAP_SHARED, sized(open("table", O_RDWR | O_CREAT, 0600)), 0);
@@ -102,7 +143,18 @@ NOINLINE static void hide(int number)
 
     WAY("tag") memcpy(globals + 8 * number, &(uint64_t){block | (uint64_t)~number << 48 | 5}, 8);
     else WAY("shifted") memcpy(globals + 8 * number, &(uint64_t){block << 16 | number}, 8);
-    else WAY("packed") memcpy(globals + 9 * number + 1, &block, 8);
+    else WAY("end") {
+        uint64_t *header = calloc(1, 96);
+
+        *header = block;
+        memcpy(globals + 8 * number, &(void *){header + 12}, 8);
+    }
+    else WAY("signal-stack") {
+        static void *previous;
+
+        *(void **)block = previous, previous = number < KEPT - 1 ? (void *)block : NULL;
+        CHECK(previous || !syscall(SYS_sigaltstack, &(stack_t){(void *)block, 0, 65536}, NULL));
+    } else WAY("packed") memcpy(globals + 9 * number + 1, &block, 8);
     else WAY("across-pages") memcpy((char *)table + PAGE * (number + 1) - 3, &block, 8);
     else WAY("eventfd") eventfd_write(eventfd(0, 0), block);
     else WAY("signal") sigqueue(getpid(), SIGRTMIN, (union sigval){.sival_ptr = (void *)block});
@@ -140,6 +192,8 @@ int main(int argc, char **argv)
     for (int i = 0; i < KEPT; i++)
         hide(i);
     lose();
+    WAY("in-flight") send_away();
+    WAY("own-descriptors") leave_to_a_thread();
     WAY("protected") CHECK(!mprotect(table, 4L << 30, PROT_NONE));
     if (!strcmp(way, "paged-out") || !strcmp(way, "shared"))
         CHECK(!madvise(table, PAGE, MADV_DONTNEED));

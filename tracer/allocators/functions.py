@@ -79,6 +79,21 @@ JEMALLOC = {
     **_each("dallocx sdallocx free_with_usize", _FREE),
 }
 
+# Link-time optimisation puts jemalloc's quick paths into these, and splits off a part of zfree.
+REDIS = {
+    **{
+        f"z{tries}{name}{usable}": how
+        for name, how in (("malloc", _MALLOC), ("calloc", _MALLOC), ("realloc", _REALLOC))
+        for tries in ("", "try")
+        for usable in ("", "_usable")
+    },
+    "zcalloc_num": _CALLOC,
+    **_each("zfree zfree.part.0 zfree_usable zfree_with_size", _FREE),
+    **_each("valkey_malloc valkey_calloc", _MALLOC),
+    "valkey_realloc": _REALLOC,
+    **_each("valkey_free valkey_free.part.0", _FREE),
+}
+
 TBB = {
     **{f"scalable_{name}": how for name, how in STANDARD.items()},
     "scalable_aligned_malloc": _MALLOC,

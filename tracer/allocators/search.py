@@ -160,9 +160,10 @@ def _side_allocators(source: _Symbols) -> Iterator[Allocator]:
     """Those that a program calls by names of their own."""
     for prefix in _JEMALLOC_PREFIXES:
         if source.find(f"{prefix}mallocx"):
-            yield Allocator(
-                "jemalloc", source.owner, source.functions(known.STANDARD | known.JEMALLOC, prefix)
-            )
+            own = source.functions(known.STANDARD | known.JEMALLOC, prefix)
+            if source.find("zmalloc_used_memory"):
+                own |= source.functions(known.REDIS)
+            yield Allocator("jemalloc", source.owner, own)
     for mark, functions in (("tc_malloc", known.TCMALLOC), ("mi_malloc", known.MIMALLOC)):
         if source.find(mark):
             yield Allocator(

@@ -154,7 +154,7 @@ class Accounts:
         shown, young = is_held & (blocks.time <= newest), is_held & (blocks.time > newest)
         holders = ledger.heap_holders(blocks, shown, now, listed=options.list_blocks, rate=rate)
         young_scale = 1 / chance(blocks.size[young], rate) if rate else np.ones(young.sum())
-        mapped = ledger.mapping_holders(newest)
+        mapped, allocators_own = ledger.mapping_holders(newest)
         history, peak = heap.moments(ledger.last_sample), ledger.peak(totals.level, self.started_at)
         explained = (peak.bytes if peak else 0) + self._young_mapped_bytes(heap, newest)
         is_over = self.stopped_at or has_exited or heap.not_scanned
@@ -176,7 +176,11 @@ class Accounts:
             go_problem=heap.go.problem if heap.go else None,
             before_exec=heap.before_exec,
             ended_at=round(elapsed, 3) if heap.ended_at or has_exited else None,
-            unseen=tuple(unseen_activity(heap, options, history, explained, [*holders, *mapped])),
+            unseen=tuple(
+                unseen_activity(
+                    heap, options, history, explained, [*holders, *mapped], allocators_own
+                )
+            ),
         )
         holders = [*(go.holders() if go else ()), *holders, *mapped]
         if heap.before_exec:

@@ -17,6 +17,7 @@ from tracer.units import counted, format_size
 _LEAST_UNSEEN, _LEAST_UNSEEN_SHARE = 8, 0.01
 # Huge pages, and an allocator's own tables, account for some growth.
 _LEAST_GROWTH, _LEAST_GROWTH_WHILE_FREEING = 2**23, 2**18
+_LEAST_MAPPED = 5 * 2**19
 _BYTES_BESIDE_A_BLOCK = 32
 _SAMPLING_ERROR = 8
 
@@ -27,6 +28,7 @@ def unseen_activity(
     history: Sequence[Moment],
     peak: int,
     holders: Sequence[Holder],
+    mapped_by_allocator: int,
 ) -> Iterator[str]:
     """Each completes "This report is incomplete, because ..."."""
     process, usage = heap.process, heap.usage
@@ -53,8 +55,13 @@ def unseen_activity(
         each.weight if each.source == "mmap" else each.count * _BYTES_BESIDE_A_BLOCK
         for each in holders
     )
-    allowed = 2 * explained + _LEAST_GROWTH + _SAMPLING_ERROR * options.sample
-    if growth > allowed and growth - _static_bytes(process) > allowed:
+    expected = 2 * explained + _SAMPLING_ERROR * options.sample
+    allowed = expected + _LEAST_GROWTH
+    # A launched program's allocator sets itself up before any call.
+    if heap.attached_root and mapped_by_allocator > expected + _LEAST_MAPPED:
+        size = format_size(mapped_by_allocator)
+        yield f"the allocator of {process} took {size} for calls that memtrace did not see"
+    elif growth > allowed and growth - _static_bytes(process) > allowed:
         yield (
             f"the private memory of {process} grew by {format_size(growth)}, and the calls that "
             f"memtrace saw explain {format_size(explained)}"

@@ -23,6 +23,8 @@ from tracer.target.mappings import GLIBC_ARENA_ALIGNMENT
 from tracer.target.memory import PAGE
 
 _ALLOCATOR_LIBRARY = re.compile(r"lib(je|tc|mi|tbb)malloc")
+# Where jemalloc, tcmalloc and mimalloc call mmap, if they are linked into the program.
+_ALLOCATOR_FUNCTION = re.compile(r"^(\w*je_|os_)pages_map|^MmapSysAllocator::|^(mi_)?unix_mmap")
 _PEAK_HOLDERS = 20
 _MAX_ROOTS_NAMED = 200
 
@@ -154,7 +156,8 @@ class Ledger:
             )
         ]
 
-    def mapping_holders(self, newest: int) -> list[Holder]:
+    def mapping_holders(self, newest: int) -> tuple[list[Holder], int]:
+        """Also the resident bytes that an allocator has mapped outside any call that was seen."""
         ranges = [each for each in self._heap.ranges.all if each.time <= newest]
         ranges = [each for each in ranges if not self._is_glibc_heap(each)]
         grouping = Grouping(self, np.array([each.origin for each in ranges], np.uint64))
@@ -166,8 +169,11 @@ class Ledger:
             if not self._heap.ended_at:
                 pages = [sum(map(len, pagemap.in_use(each.start, each.end))) for each in ranges]
                 columns["resident_bytes"] = grouping.sums(np.array(pages) * PAGE)
-        holders = self._holders(grouping, "mmap", columns)
-        return [holder for holder in holders if not self._is_allocators_own(holder.stack)]
+        holders = [
+            h for h in self._holders(grouping, "mmap", columns) if not self._is_in_free(h.stack)
+        ]
+        unseen = sum(each.resident_bytes or 0 for each in holders if _is_allocators(each.stack))
+        return [each for each in holders if not _is_allocators(each.stack)], unseen
 
     def peak(self, level: Any, started: int) -> Peak | None:
         """Takes a struct heap_level."""
@@ -195,10 +201,8 @@ class Ledger:
         ((stack, _),) = self.describe(np.array([mapped.origin], np.uint64))
         return any(each.module == glibc.mapping.name for each in stack.frames[:1])
 
-    def _is_allocators_own(self, stack: Stack) -> bool:
+    def _is_in_free(self, stack: Stack) -> bool:
         """What an allocator maps counts as its blocks. The kernel misses that only in a free."""
-        if stack.frames and _ALLOCATOR_LIBRARY.match(stack.frames[0].module):
-            return True
         allocators = self._heap.allocators
         frees = {
             s.name for each in allocators for s, how in each.functions.items() if not how.returns
@@ -222,6 +226,13 @@ class Ledger:
         for group in np.argsort(grouping.sums(blocks.size))[::-1][:_MAX_ROOTS_NAMED].tolist():
             names[group] = describe(int(roots[group])) if roots[group] else None
         return names
+
+
+def _is_allocators(stack: Stack) -> bool:
+    return any(
+        _ALLOCATOR_LIBRARY.match(each.module) or _ALLOCATOR_FUNCTION.search(each.function or "")
+        for each in stack.frames[:1]
+    )
 
 
 def _listed(grouping: Grouping, blocks: Blocks, now: int) -> list[tuple[Block, ...]]:

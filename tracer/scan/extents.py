@@ -24,7 +24,8 @@ class Pointers:
     # The block that each lies in, or -1, and the block that it points to.
     sources: Indexes
     targets: Indexes
-    # Whether it is likely to be chance: much random data has a few tagged or unaligned ones.
+    # Whether it is likely to be chance: much random data has a few tagged or unaligned ones,
+    # and a loop leaves a pointer to the end of its block behind.
     is_weak: Flags
 
     def where(self, chosen: Flags) -> "Pointers":
@@ -43,18 +44,23 @@ class Extents:
     # A pointer refers to a block up to its `sizes`. The block's own words go on to `usable`.
     sizes: Words
     usable: Words
+    # Whether a pointer to its very end counts. talloc hands out such a pointer for each context,
+    # which is a header with no data. Only under glibc is that not the start of the next block.
+    may_be_header: Flags
 
     def __len__(self) -> int:
         return len(self.starts)
 
     def where(self, chosen: Flags) -> "Extents":
-        return Extents(self.starts[chosen], self.sizes[chosen], self.usable[chosen])
+        return Extents(
+            self.starts[chosen], self.sizes[chosen], self.usable[chosen], self.may_be_header[chosen]
+        )
 
-    def targets(self, values: Words) -> tuple[Flags, Indexes]:
+    def targets(self, values: Words, *, with_ends: bool = False) -> tuple[Flags, Indexes]:
         """Which values point into a block, and those blocks."""
         values = values & _ADDRESS
         index = self.starts.searchsorted(values, "right") - 1
-        hit = values - self.starts[index] < self.sizes[index]
+        hit = values - self.starts[index] < (self._reaches if with_ends else self.sizes)[index]
         return hit, index[hit].astype(np.int32)
 
     def targets_in(self, content: bytes) -> Indexes:
@@ -83,19 +89,25 @@ class Extents:
         """Where each pointer is in the data, its target, where in that, and whether it is weak."""
         places = np.concatenate([_near(data, *each) for each in self._clusters.items()])
         values = np.ndarray(len(data) - 7, np.uint64, data, strides=1)[places]
-        hit, targets = self.targets(values)
+        hit, targets = self.targets(values, with_ends=True)
         places, values = places[hit], values[hit]
         is_unaligned, is_tagged = places & 7 != 0, values > _ADDRESS
         values &= _ADDRESS
         offsets = values - self.starts[targets]
+        is_end = offsets == self.sizes[targets]
         if not (is_weak := is_unaligned | is_tagged).any():
-            return places, targets, offsets, is_weak
+            return places, targets, offsets, is_end
         is_weak &= offsets >= _HEADER_BYTES
         is_low = values < _LOW
         is_chance = is_unaligned & (
             is_tagged & (is_weak | is_low) | is_weak & is_low & (values % 256 == 0)
         )
+        is_weak |= is_end
         return places[~is_chance], targets[~is_chance], offsets[~is_chance], is_weak[~is_chance]
+
+    @functools.cached_property
+    def _reaches(self) -> Words:
+        return self.sizes + self.may_be_header
 
     @functools.cached_property
     def _clusters(self) -> dict[int, list[tuple[int, int]]]:
@@ -105,7 +117,7 @@ class Extents:
         cuts = np.sort(wide[np.argsort(gaps[wide])[1 - _MAX_CLUSTERS :]]).tolist()
         clusters: dict[int, list[tuple[int, int]]] = {}
         for first, last in zip([0, *(at + 1 for at in cuts)], [*cuts, -1], strict=True):
-            start, end = int(self.starts[first]), int(self.starts[last] + self.sizes[last])
+            start, end = int(self.starts[first]), int(self.starts[last] + self._reaches[last])
             clusters.setdefault(4 if start < 2**40 else 2, []).append((start, end))
         return clusters
 

@@ -81,6 +81,8 @@ class KernelRoots:
             if name in _DESCRIBED:
                 self._read_text(_DESCRIBED[name], folder / f"fdinfo/{number}", _HEXADECIMAL, 16)
                 self._read_text(_DESCRIBED[name], folder / f"fdinfo/{number}", _DECIMAL, 10)
+            elif name.startswith("socket:") and _carries_descriptors(folder / f"fdinfo/{number}"):
+                self.unread.add(f"the descriptors on their way through its socket {number}")
         self._read_text(Place.EPOLL, folder / "timers", re.compile(r"signal: \d+/(\w+)"), 16)
         inodes = {status.st_ino for _, status in descriptors.values()}
         if any(each.is_io_uring and each.inode not in inodes for each in mappings):
@@ -181,7 +183,13 @@ class KernelRoots:
         memory, own = self._memory, self._process.live_folder()
         shared = memory.follow(self._task, "task_struct.signal")
         lists = [(own, shared + offset("signal_struct.shared_pending"))]
-        lists += [(folder, task + offset("task_struct.pending")) for folder, task in self._tasks()]
+        files = memory.follow(self._task, "task_struct.files")
+        for folder, task in self._tasks():
+            lists.append((folder, task + offset("task_struct.pending")))
+            with contextlib.suppress(OSError):
+                self._found.add((Place.SIGNAL_STACK, b"".join(queues.signal_stack(memory, task))))
+                if memory.follow(task, "task_struct.files") not in (files, 0):
+                    self.unread.add(f"the descriptors of its thread {folder.name}")
         for folder, pending in lists:
             with contextlib.suppress(OSError):
                 contents = functools.partial(queues.queued_signals, memory, pending)
@@ -204,3 +212,9 @@ class KernelRoots:
                 _, name, _, _, waiting, sender, *_ = row.split()
                 if int(waiting) and int(sender) == self._process.pid:
                     yield f"the System V message queue {name}"
+
+
+def _carries_descriptors(info: Path) -> bool:
+    with contextlib.suppress(OSError):
+        return bool(re.search(r"scm_fds:\s*[1-9]", read_text(info)))
+    return False

@@ -10,6 +10,7 @@ from tracer.target.memory import Flags, Words
 
 # Blocks are aligned to this, so the bits below it may hold a tag.
 _ALIGNMENT = 16
+_LARGEST_HEADER = 128
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Nodes:
             starts,
             np.maximum(sizes, np.minimum(room, _ALIGNMENT)),
             np.where(from_glibc, usable_sizes(sizes), sizes),
+            from_glibc & (sizes <= _LARGEST_HEADER) & (sizes % 8 == 0),
         ).where(is_plain)
 
         # The last recorded block that starts before a chunk's end is the one that may be in it.
@@ -44,5 +46,6 @@ class Nodes:
             np.insert(recorded.starts, at, others),
             np.insert(recorded.sizes, at, usable),
             np.insert(recorded.usable, at, usable),
+            np.insert(recorded.may_be_header, at, usable <= _LARGEST_HEADER),
         )
         return cls(extents, np.insert(np.ones(len(recorded), bool), at, False), is_node)

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from tracer.kernel.memory import KernelMemory, field, find_offset, offset
 
 _MAX_PIPE_BUFFERS, _MAX_FRAGMENTS, _MAX_BUFFER_BYTES = 2**20, 64, 2**24
-_MAX_AIO_CONTEXTS = 2**16
+_MAX_AIO_CONTEXTS = _MAX_WAITING_CONNECTIONS = 2**16
+_LISTENING = 10
 # A skb_frag_t: a page, a length and an offset.
 _FRAGMENT = struct.Struct("QII")
 
@@ -30,16 +31,25 @@ def pipe_contents(memory: KernelMemory, pipe: int) -> Iterator[bytes]:
 
 def socket_queues(memory: KernelMemory, sock: int) -> list[int]:
     """What a struct sock has received, and what it has sent that may not have arrived."""
-    content = memory.whole(sock, "sock")
-    queues = [sock + offset(f"sock.sk_{name}_queue") for name in ("receive", "write")]
+    content, received = memory.whole(sock, "sock"), offset("sock.sk_receive_queue")
+    kind = field(content, "sock.sk_type", 2), field(content, "sock.sk_protocol", 2)
+    is_listening = field(content, "sock_common.skc_state", 1) == _LISTENING
+    queues = [sock + received, sock + offset("sock.sk_write_queue")]
     if field(content, "sock_common.skc_family", 2) == socket.AF_UNIX:
+        if is_listening:
+            return [
+                memory.follow(each, "sk_buff.sk") + received for each in memory.links(queues[0])
+            ]
         if find_offset("unix_sock.peer") and (peer := memory.follow(sock, "unix_sock.peer")):
-            queues.append(peer + offset("sock.sk_receive_queue"))
-    elif (field(content, "sock.sk_type", 2), field(content, "sock.sk_protocol", 2)) == (
-        socket.SOCK_DGRAM,
-        socket.IPPROTO_UDP,
-    ):
+            queues.append(peer + received)
+    elif kind == (socket.SOCK_DGRAM, socket.IPPROTO_UDP):
         queues.append(sock + offset("udp_sock.reader_queue"))
+    elif kind == (socket.SOCK_STREAM, socket.IPPROTO_TCP) and is_listening:
+        waiting = sock + offset("inet_connection_sock.icsk_accept_queue")
+        request = memory.follow(waiting, "request_sock_queue.rskq_accept_head")
+        while request and len(queues) < _MAX_WAITING_CONNECTIONS:
+            queues.append(memory.follow(request, "request_sock.sk") + received)
+            request = memory.follow(request, "request_sock.dl_next")
     return queues
 
 
@@ -52,6 +62,11 @@ def queued_signals(memory: KernelMemory, pending: int) -> Iterator[bytes]:
     """Takes a struct sigpending. sigqueue and timers send a pointer along."""
     for link in memory.links(pending + offset("sigpending.list")):
         yield memory.whole(link + offset("sigqueue.info"), "kernel_siginfo")
+
+
+def signal_stack(memory: KernelMemory, task: int) -> Iterator[bytes]:
+    """A program may give its stack for signals to sigaltstack, and forget it."""
+    yield memory.read(task + offset("task_struct.sas_ss_sp"), 8)
 
 
 def aio_requests(memory: KernelMemory, task: int) -> Iterator[bytes]:

@@ -28,6 +28,7 @@ class Place(enum.IntEnum):
     IO_URING = enum.auto()
     AIO = enum.auto()
     SIGNAL = enum.auto()
+    SIGNAL_STACK = enum.auto()
     FILE = enum.auto()
 
 
@@ -40,6 +41,7 @@ _PLACE_NAMES: dict[int, str] = {
     Place.IO_URING: "io_uring, in the kernel",
     Place.AIO: "an AIO request, in the kernel",
     Place.SIGNAL: "a queued signal, in the kernel",
+    Place.SIGNAL_STACK: "a thread's signal stack, in the kernel",
     Place.FILE: "a memfd or a deleted file",
 }
 
