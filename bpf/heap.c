@@ -11,7 +11,7 @@
 #define PF_SIGNALED 0x400
 #define FREED_SLOTS 4096
 #define STRING_PART 65536
-#define MAX_STRING_PARTS 256
+#define MAX_STRING_BYTES (1 << 24)
 
 struct string_part {
     char text[STRING_PART];
@@ -34,7 +34,7 @@ BPF_F_TABLE("array", u32, u64, distances, DISTANCES, BPF_F_MMAPABLE);
 
 static __always_inline u64 argument(struct pt_regs *registers, u8 offset, u64 otherwise)
 {
-    return offset >= STRING_LENGTH ? otherwise : register_at(registers, offset);
+    return offset >= COPIES_STRING ? otherwise : register_at(registers, offset);
 }
 
 #define COOKIE(type, context) \
@@ -188,20 +188,28 @@ static __always_inline void note_allocation(struct heap_usage *used, struct bloc
         *slot = 0;
 }
 
-static __always_inline u64 string_size(u64 address)
+/* The copy may not be written yet, so the original is measured. */
+static __always_inline u64 copied_size(struct pending_call *call)
 {
     u32 zero = 0;
     struct string_part *part = string_parts.lookup(&zero);
+    u64 limit = call->site.count_register == NO_REGISTER ? ADDRESS_MAX : call->count;
 
 #pragma nounroll
-    for (u64 done = 0; part && done < MAX_STRING_PARTS * (STRING_PART - 1); done += STRING_PART - 1) {
-        long size = bpf_probe_read_user_str(part->text, STRING_PART, (void *)address + done);
+    for (u64 done = 0; part && done < MAX_STRING_BYTES; done += STRING_PART - 1) {
+        u64 room = MIN(limit - done, STRING_PART - 1) + 1;
 
+        CLAMP(room, STRING_PART);
+        long size = bpf_probe_read_user_str(part->text, room, (void *)call->size + done);
+
+        /* The helper reads one byte more than strndup may. */
+        if (size < 0)
+            return done + room;
         if (size < STRING_PART)
-            return done + (size > 0 ? size : 0);
+            return done + size;
     }
     COUNT_DROP(dropped_allocations);
-    return MAX_STRING_PARTS * STRING_PART;
+    return MAX_STRING_BYTES;
 }
 
 int on_call(struct pt_regs *registers)
@@ -295,8 +303,8 @@ static __always_inline u64 settle(struct heap_usage *used, struct pending_call *
     }
     if (key->address) {
         note_allocation(used, key);
-        if (call->site.count_register == STRING_LENGTH)
-            return string_size(key->address);
+        if (call->site.result_register == COPIES_STRING)
+            return copied_size(call);
         return call->size * call->count;
     }
     /* A resize to zero bytes frees the block. Any other failure keeps it. */

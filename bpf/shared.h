@@ -311,8 +311,8 @@ struct time_out {
 /* ---- Heap ---- */
 
 #define NO_REGISTER 255
-/* In place of the register of a count: the block is a copy of a string, and as long as that. */
-#define STRING_LENGTH 254
+/* In place of the result's register: the "size" is a string to copy, and the count its limit. */
+#define COPIES_STRING 254
 #define PEEK_BYTES 65536
 #define DISTANCES 1024
 

@@ -16,7 +16,7 @@ class Signature:
     # Where the call stores the new block, if it does not return it.
     result: int | None = None
     may_throw: bool = False
-    # Its block is a copy of a string, and as large as that.
+    # Then `size` is a string that it copies, and `count` the most that it takes of that.
     copies_string: bool = False
     # It frees a linked list, and `count` is the offset of the link.
     frees_chain: bool = False
@@ -45,6 +45,7 @@ _REALLOC, _REALLOC_ARRAY = Signature(block=0, size=1), Signature(block=0, count=
 _NEW = Signature(size=0, may_throw=True)
 
 _STRDUP = Signature(size=0, copies_string=True)
+_STRNDUP = Signature(size=0, count=1, copies_string=True)
 
 STANDARD = {
     "malloc": _MALLOC,
@@ -69,7 +70,7 @@ OPERATORS = {
 }
 
 # Most libraries build these on malloc, and need no probe on them.
-DERIVED = OPERATORS | _each("strdup strndup", _STRDUP) | {"reallocf": _REALLOC}
+DERIVED = OPERATORS | {"strdup": _STRDUP, "strndup": _STRNDUP, "reallocf": _REALLOC}
 
 # These take the prefix that jemalloc was built with. Those that give the usable size are Redis's.
 JEMALLOC = {
@@ -137,7 +138,8 @@ MIMALLOC = {
         "mi_aligned_recalloc mi_aligned_offset_recalloc mi_recalloc_aligned_at", _REALLOC_ARRAY
     ),
     "mi_rezalloc_aligned_at": _REALLOC,
-    **_each("mi_strdup mi_strndup", _STRDUP),
+    "mi_strdup": _STRDUP,
+    "mi_strndup": _STRNDUP,
     "mi_new_realloc": Signature(block=0, size=1, may_throw=True),
     "mi_new_reallocn": Signature(block=0, count=1, size=2, may_throw=True),
     **_each("mi_new mi_new_nothrow mi_new_aligned mi_new_aligned_nothrow", _NEW),

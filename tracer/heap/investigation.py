@@ -18,6 +18,7 @@ from tracer.heap.guard import CostGuard
 from tracer.heap.options import HeapOptions
 from tracer.heap.tables import HEAP_FILES, HeapTables
 from tracer.heap.traced import TracedHeap
+from tracer.kernel.btf import running_kernel_types
 from tracer.kernel.tracing import Kernel
 from tracer.session.investigation import Investigation
 from tracer.stacks.collector import StackCollector
@@ -105,6 +106,9 @@ class HeapInvestigation(Investigation):
                 ) from None
             except (ProcessLookupError, FileNotFoundError):
                 continue
+        # The scan must begin as soon as the trace ends.
+        if self._options.scan:
+            running_kernel_types()
         self._accounts.started_at = time.monotonic_ns()
         self._accounts.take_samples()
         self._kernel.control.recording = True

@@ -160,7 +160,7 @@ class Probes:
             const.NO_REGISTER if position is None else register_offset(site.registers[position])
             for position in (how.block, how.size, how.count, how.result)
         )
-        registers = block, size, const.STRING_LENGTH if how.copies_string else count, result
+        registers = block, size, count, const.COPIES_STRING if how.copies_string else result
         flags = const.SITE_STEPPED * (not site.is_emulated) | const.SITE_MAY_THROW * how.may_throw
         flags |= const.SITE_FREES_TWICE * (function.allocator == GLIBC)
         return _word(

@@ -5,10 +5,14 @@ reader is small enough to know every kind.
 """
 
 import functools
+import hashlib
+import marshal
 import struct
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from tracer.cache import cached
 from tracer.errors import MemtraceError
 
 KERNEL_BTF = Path("/sys/kernel/btf/vmlinux")
@@ -26,9 +30,15 @@ class KernelTypes:
         header, types, types_size, names, names_size = struct.unpack_from("<4x5I", btf)
         self._names = btf[header + names : header + names + names_size]
         self._words = memoryview(btf)[header + types : header + types + types_size].cast("I")
-        self._starts = [0]
-        self._by_name: dict[bytes, int] = {}
-        at = 0
+        # Where each type starts, and the number of each name. A scan needs them at short notice.
+        key = hashlib.sha256(btf + Path(__file__).read_bytes()).hexdigest() + sys.version
+        index = marshal.loads(cached("btf", key, lambda: marshal.dumps(self._index())))
+        self._starts: list[int] = index[0]
+        self._by_name: dict[bytes, int] = index[1]
+
+    def _index(self) -> tuple[list[int], dict[bytes, int]]:
+        starts, at = [0], 0
+        by_name: dict[bytes, int] = {}
         while at < len(self._words):
             kind, members = self._words[at + 1] >> 24 & 31, self._words[at + 1] & 0xFFFF
             if kind > _LAST_KIND:
@@ -37,9 +47,10 @@ class KernelTypes:
                     "Install a newer memtrace.",
                 )
             if kind in (_STRUCT, _UNION, _TYPEDEF):
-                self._by_name.setdefault(self._name(self._words[at]), len(self._starts))
-            self._starts.append(at)
+                by_name.setdefault(self._name(self._words[at]), len(starts))
+            starts.append(at)
             at += 3 + _FIXED_WORDS.get(kind, 0) + _MEMBER_WORDS.get(kind, 0) * members
+        return starts, by_name
 
     def size(self, name: str) -> int | None:
         number = self._by_name.get(name.encode())
