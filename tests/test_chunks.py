@@ -1,9 +1,10 @@
 """The walk of glibc's heap finds the blocks that the program has, so each is a node of the scan."""
 
 import contextlib
+import json
 
 import pytest
-from harness import Target, build, held_by, memtrace, report_of
+from harness import Target, Tracer, build, held_by, memtrace, report_of
 
 from tracer.kernel.pages import touched_pages
 from tracer.kernel.tracing import Kernel
@@ -70,3 +71,12 @@ def test_lost_lists_of_which_only_some_links_are_recorded(options, least, most):
     assert held_by(report, "keep_link", "lost_") == (0, 0)
     assert not report["activity"][0]["scan"]["is_lower_bound"]
     assert memtrace("leaks", "--check", *options, "--", build("lists.c")).returncode == 3
+
+
+@pytest.mark.parametrize("limit", ["chunks.MAX_CHUNKS", "graph.MAX_POINTERS"])
+def test_a_heap_that_is_too_large_to_link_gives_a_lower_bound(limit):
+    code = f"from tracer.scan import chunks, graph; {limit} = 30_000; import tracer.__main__"
+    with Tracer("leaks", "--json", "--fast", "--", build("lists.c"), code=code) as tracer:
+        report = json.loads(tracer.wait())
+    assert report["activity"][0]["scan"]["is_lower_bound"]
+    assert held_by(report, "keep_link", "lost_") == (0, 0)

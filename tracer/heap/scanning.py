@@ -15,6 +15,7 @@ from tracer.heap.traced import TracedHeap
 from tracer.kernel.pages import touched_pages
 from tracer.kernel.tracing import Kernel
 from tracer.scan.chunks import walk_chunks
+from tracer.scan.graph import TooManyPointers
 from tracer.scan.roots import Place
 from tracer.scan.scanner import Reachability, ScanFailed
 from tracer.scan.threads import ThreadWatch
@@ -81,6 +82,8 @@ def scan_heap(
         heap.blocks, heap.reachability = source.blocks, reachability
     except ScanFailed as reason:
         heap.not_scanned = str(reason)
+    except TooManyPointers:
+        heap.not_scanned = "it holds more pointers than memtrace has room for"
     except Interrupted:
         heap.not_scanned = SCAN_INTERRUPTED
     except (ProcessLookupError, FileNotFoundError):

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracer.scan.arenas import FLAGS, MIN_CHUNK, Arenas, Region
+from tracer.scan.room import room_for
 from tracer.target.loader import LoadedObject
 from tracer.target.mappings import Mapping
 from tracer.target.memory import (
@@ -21,7 +22,7 @@ from tracer.target.memory import (
     words_at,
 )
 
-MAX_CHUNKS = 100_000_000
+MAX_CHUNKS, _BYTES_A_CHUNK = 30_000_000, 160
 _PREVIOUS_IN_USE, _IS_MAPPED = np.uint64(1), np.uint64(2)
 _HEADER = np.uint64(16)
 # A walk that breaks off may have taken some data for headers just before.
@@ -71,7 +72,7 @@ def walk_chunks(
     if not (arenas := Arenas(memory, libc)):
         return NO_CHUNKS
     regions, parts, walked = list(arenas.regions()), [(_NONE, _NONE, _NONE > 0)], []
-    is_complete, room = all(regions), MAX_CHUNKS
+    is_complete, room = all(regions), room_for(MAX_CHUNKS, _BYTES_A_CHUNK)
     for region in sorted(filter(None, regions), key=lambda each: each.first):
         headers, fields, previous_sizes = _headers(memory, region, room)
         is_complete &= len(headers) > 0 and int(headers[-1]) >= region.end

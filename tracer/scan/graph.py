@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from tracer.scan.extents import Indexes
+from tracer.scan.room import room_for
 from tracer.target.memory import Flags, Span, Words, inside
 
 # The address of each pointer, and the block that it points to.
 Roots = tuple[Words, Indexes]
-MAX_POINTERS = 300_000_000
+MAX_POINTERS, _BYTES_A_POINTER = 300_000_000, 48
 
 
 class TooManyPointers(Exception):
@@ -23,6 +24,7 @@ class Graph:
         self._edges = [(np.zeros(0, np.int32), np.zeros(0, np.int32))]
         self._roots = [(np.zeros(0, np.uint64), np.zeros(0, np.int32))]
         self._size = 0
+        self._room = room_for(MAX_POINTERS, _BYTES_A_POINTER)
 
     def __len__(self) -> int:
         """How many pointers have been added."""
@@ -39,7 +41,7 @@ class Graph:
     def add_roots(self, addresses: Words, targets: Indexes) -> None:
         self._roots.append((addresses, targets))
         self._size += len(targets)
-        if self._size > MAX_POINTERS:
+        if self._size > self._room:
             raise TooManyPointers
 
     def keep(self, targets: Indexes, place: int) -> None:

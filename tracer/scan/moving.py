@@ -22,7 +22,7 @@ from tracer.target.memory import (
     PAGE_WORDS,
     Checkpoint,
     Flags,
-    LiveMemory,
+    Memory,
     Words,
     index_in,
     inside,
@@ -63,7 +63,7 @@ class Confirmation:
     def __init__(
         self,
         process: Process,
-        memory: LiveMemory,
+        memory: Memory,
         camera: Camera,
         suspects: Suspects,
         hashes: PageHashes,
@@ -71,7 +71,7 @@ class Confirmation:
         checkpoint: Checkpoint,
     ) -> None:
         """`below_stacks` lay below a stack pointer as it was before the first pass."""
-        self._below_stacks = below_stacks
+        self._below_stacks = suspects.among(below_stacks)
         self._checkpoint = checkpoint
         self._process = process
         self._memory = memory

@@ -14,6 +14,17 @@ _LARGEST_HEADER = 128
 
 
 @dataclass(frozen=True)
+class Recorded:
+    """The blocks that the probes saw, in order."""
+
+    starts: Words
+    sizes: Words
+    from_glibc: Flags
+    # Those that the allocator has back, though no free of them was seen.
+    freed: Flags
+
+
+@dataclass(frozen=True)
 class Nodes:
     extents: Extents
     # For each node: whether it was recorded. For each recorded block: whether it is a node.
@@ -21,14 +32,12 @@ class Nodes:
     is_node: Flags
 
     @classmethod
-    def of(
-        cls, starts: Words, sizes: Words, from_glibc: Flags, freed: Flags, chunks: Chunks
-    ) -> "Nodes":
+    def of(cls, blocks: Recorded, chunks: Chunks) -> "Nodes":
         """A pool's arena holds other blocks. It is no node, so it counts as a root and as kept."""
-        is_node = ~freed
-        starts, sizes, from_glibc = starts[is_node], sizes[is_node], from_glibc[is_node]
-        room = np.diff(starts, append=np.uint64(2**63))
-        is_node[~freed] = is_plain = sizes <= room
+        is_node = ~blocks.freed
+        starts, sizes = blocks.starts[is_node], blocks.sizes[is_node]
+        from_glibc, room = blocks.from_glibc[is_node], np.diff(starts, append=np.uint64(2**63))
+        is_node[~blocks.freed] = is_plain = sizes <= room
         recorded = Extents(
             starts,
             np.maximum(sizes, np.minimum(room, _ALIGNMENT)),

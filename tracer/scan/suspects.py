@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from tracer.scan.extents import Extents, Pointers
-from tracer.scan.graph import Graph
+from tracer.scan.extents import Pointers
+from tracer.scan.first_pass import Links
+from tracer.scan.graph import Roots, renumbered
 from tracer.scan.kernel_roots import KernelRoots
 from tracer.scan.roots import Place
 from tracer.target.memory import PAGE, Flags, Words, index_in
@@ -12,13 +13,12 @@ _CHUNK_HEADER = np.uint64(16)
 
 
 class Suspects:
-    def __init__(
-        self, extents: Extents, is_recorded: Flags, graph: Graph, held: KernelRoots
-    ) -> None:
-        """The graph has the edges between them."""
-        self.extents = extents
-        self.is_recorded = is_recorded
-        self.graph = graph
+    def __init__(self, links: Links, held_by: Words, held: KernelRoots) -> None:
+        # Which of all the nodes they are.
+        self.chosen: Flags = held_by == 0
+        self.extents = links.nodes.extents.where(self.chosen)
+        self.is_recorded = links.nodes.is_recorded[self.chosen]
+        self.graph = links.graph.among(self.chosen)
         self._held = held
         # The size of the graph when it was last searched, and the result.
         self._counted = -1, 0
@@ -30,6 +30,11 @@ class Suspects:
         if self._counted[0] != len(self.graph):
             self._counted = len(self.graph), int((self.graph.reach()[self.is_recorded] == 0).sum())
         return self._counted[1]
+
+    def among(self, roots: Roots) -> Roots:
+        addresses, targets = roots
+        is_ours = self.chosen[targets]
+        return addresses[is_ours], renumbered(self.chosen)[targets[is_ours]]
 
     def read_first_queues(self) -> None:
         self._held.read_first()
