@@ -10,11 +10,10 @@
 #define MAX_NESTING_BYTES 32768
 #define PF_SIGNALED 0x400
 #define FREED_SLOTS 4096
-#define STRING_PART 65536
-#define MAX_STRING_BYTES (1 << 24)
+#define MAX_COPIED_BYTES ((1 << 20) - 1)
 
-struct string_part {
-    char text[STRING_PART];
+struct string {
+    char text[MAX_COPIED_BYTES];
 };
 
 enum note { NOTE_ADDRESS, NOTE_SIZE, NOTE_FUNCTION, NOTE_TIME };
@@ -27,7 +26,7 @@ BPF_TABLE("lru_hash", struct block_key, u32, stray_returns, 1024);
 /* Some of the addresses that were freed last, each with its image and the function that did it. */
 BPF_ARRAY(freed_lately, u64, FREED_SLOTS);
 /* Only written, to learn a length. */
-BPF_ARRAY(string_parts, struct string_part, 1);
+BPF_ARRAY(measured_strings, struct string, 1);
 /* The untraced processes that may have breakpoints, and the images that they have them from. */
 BPF_TABLE("lru_hash", u32, u64, heirs, 4096);
 BPF_F_TABLE("array", u32, u64, distances, DISTANCES, BPF_F_MMAPABLE);
@@ -192,24 +191,20 @@ static __always_inline void note_allocation(struct heap_usage *used, struct bloc
 static __always_inline u64 copied_size(struct pending_call *call)
 {
     u32 zero = 0;
-    struct string_part *part = string_parts.lookup(&zero);
+    struct string *copy = measured_strings.lookup(&zero);
     u64 limit = call->site.count_register == NO_REGISTER ? ADDRESS_MAX : call->count;
+    u64 room = MIN(limit, MAX_COPIED_BYTES - 1) + 1;
 
-#pragma nounroll
-    for (u64 done = 0; part && done < MAX_STRING_BYTES; done += STRING_PART - 1) {
-        u64 room = MIN(limit - done, STRING_PART - 1) + 1;
+    OPAQUE(room);
+    room &= MAX_COPIED_BYTES;
 
-        CLAMP(room, STRING_PART);
-        long size = bpf_probe_read_user_str(part->text, room, (void *)call->size + done);
+    long size = copy ? bpf_probe_read_user_str(copy->text, room, (void *)call->size) : 0;
 
-        /* The helper reads one byte more than strndup may. */
-        if (size < 0)
-            return done + room;
-        if (size < STRING_PART)
-            return done + size;
-    }
-    COUNT_DROP(dropped_allocations);
-    return MAX_STRING_BYTES;
+    /* The helper reads one byte more than strndup may. */
+    size = size < 0 ? room : size;
+    if (size == MAX_COPIED_BYTES)
+        COUNT_DROP(dropped_allocations);
+    return size;
 }
 
 int on_call(struct pt_regs *registers)
