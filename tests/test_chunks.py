@@ -3,12 +3,13 @@
 import contextlib
 import json
 
+import numpy as np
 import pytest
 from harness import Target, Tracer, build, held_by, memtrace, report_of
 
 from tracer.kernel.pages import touched_pages
 from tracer.kernel.tracing import Kernel
-from tracer.scan.chunks import walk_chunks
+from tracer.scan.chunks import NO_CHUNKS, walk_chunks
 from tracer.scan.threads import ThreadWatch
 from tracer.target.address_space import AddressSpace
 from tracer.target.loader import loaded_objects
@@ -71,6 +72,16 @@ def test_lost_lists_of_which_only_some_links_are_recorded(options, least, most):
     assert held_by(report, "keep_link", "lost_") == (0, 0)
     assert not report["activity"][0]["scan"]["is_lower_bound"]
     assert memtrace("leaks", "--check", *options, "--", build("lists.c")).returncode == 3
+
+
+def test_with_no_walk_the_headers_tell_of_no_live_block_that_it_is_free():
+    with Target(build("chunks.c")) as target:
+        process = Process(target.pid)
+        addresses, sizes = np.array(sorted(listed_blocks(target)), np.uint64).T
+        memory = LiveMemory(process, touched_pages(process, read_mappings(process)))
+        # The program asked for a little less than it got.
+        assert not NO_CHUNKS.have_freed(memory, addresses, sizes - np.uint64(16)).any()
+        assert NO_CHUNKS.have_freed(memory, addresses, sizes + np.uint64(2**13)).all()
 
 
 @pytest.mark.parametrize("limit", ["chunks.MAX_CHUNKS", "graph.MAX_POINTERS"])

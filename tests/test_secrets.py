@@ -6,7 +6,7 @@ import re
 import sys
 
 import pytest
-from harness import memtrace
+from harness import build, memtrace
 
 CRASH = (
     "import os; os.access('/no/such/client-list', 0); [os.getppid() for _ in range(40)]; os.abort()"
@@ -49,3 +49,8 @@ def test_the_report_names_what_else_the_capture_holds(tmp_path):
     for text in (live, memtrace("report", tmp_path / "saved").stdout):
         assert "/no/such/client-list" in text
         assert platform.node() in text
+
+
+def test_the_folders_of_the_modules_are_disclosed(tmp_path):
+    result = memtrace("leaks", "-w", tmp_path / "saved", "--", build("family.c"))
+    assert "/usr/lib/x86_64-linux-gnu" in result.stdout.partition("Also saved")[2]

@@ -6,6 +6,7 @@ default value is left out, so a member that is added later needs no new format.
 
 import dataclasses
 import enum
+import itertools
 import math
 import types
 import typing
@@ -18,6 +19,7 @@ Convert = Callable[[Any], Any]
 _MAX_STACK_FRAMES = 8192
 _LARGEST, _MAX_LINE = 2**64, 2**63
 _INDEX = {int}
+_SCALARS = {int, float, str, bool, types.NoneType}
 
 
 class Malformed(Exception):
@@ -90,16 +92,17 @@ class Encoder:
 
 def frames_in(value: Any) -> Iterable[Frame]:
     """Each frame of a capture, once."""
-    frames: dict[int, Frame] = {}
+    stacks: dict[int, Stack] = {}
     pending = [value]
     while pending:
         if isinstance(each := pending.pop(), Stack):
-            frames.update(zip(map(id, each.frames), each.frames, strict=True))
+            stacks[id(each)] = each
         elif isinstance(each, tuple):
             pending += each
-        elif dataclasses.is_dataclass(each):
-            pending += (getattr(each, field.name) for field in dataclasses.fields(each))
-    return frames.values()
+        elif type(each) not in _SCALARS:
+            pending += (getattr(each, name) for name in getattr(each, "__dataclass_fields__", ()))
+    frames = list(itertools.chain.from_iterable(each.frames for each in stacks.values()))
+    return dict(zip(map(id, frames), frames, strict=True)).values()
 
 
 class Decoder:

@@ -14,7 +14,7 @@ from tracer.heap.tables import Blocks, HeapTables, Totals
 from tracer.heap.traced import TracedHeap
 from tracer.kernel.pages import touched_pages
 from tracer.kernel.tracing import Kernel
-from tracer.scan.chunks import walk_chunks
+from tracer.scan.chunks import NO_CHUNKS, walk_chunks
 from tracer.scan.graph import TooManyPointers
 from tracer.scan.roots import Place
 from tracer.scan.scanner import Reachability, ScanFailed
@@ -28,6 +28,8 @@ from tracer.target.process import Process, Stat
 
 CUT_SHORT = "tracing was cut short, and a block that was freed since could look lost"
 HAS_EXITED = "it has exited. A command that memtrace launches is scanned as it exits"
+# A walk for each save would hold the trace up. In a larger process, only the headers are read.
+_MAX_PAGES_WALKED_WITH_NO_SCAN = 2**16
 
 
 class BlockTable:
@@ -64,7 +66,7 @@ def scan_heap(
         reachability = scan()
         if heap.is_cut_off:
             raise ScanFailed(CUT_SHORT)
-        # A block that was not recorded is a root. But one whose free was missed would look lost.
+        # A block whose free was missed would look lost.
         if kernel.dropped().events:
             raise ScanFailed("events were dropped, and a block that was freed could look lost")
         if kernel.describe(heap.process.live_folder()).image != heap.image:
@@ -108,8 +110,11 @@ def freed_unseen(
         if heap.may_miss_frees and heap.glibc and len(blocks) and not heap.ended_at:
             process, mappings = heap.process, read_mappings(heap.process)
             memory = LiveMemory(process, touched_pages(process, mappings))
-            pointers = [each.thread_pointer for each in ThreadWatch(kernel, process).roots.values()]
-            chunks = walk_chunks(memory, mappings, heap.glibc, pointers)
+            chunks = NO_CHUNKS
+            if len(memory.pages) <= _MAX_PAGES_WALKED_WITH_NO_SCAN:
+                threads = ThreadWatch(kernel, process).roots.values()
+                pointers = [each.thread_pointer for each in threads]
+                chunks = walk_chunks(memory, mappings, heap.glibc, pointers)
             freed = chunks.have_freed(memory, blocks.address, blocks.size)
             return freed & are_from_glibc(blocks, totals, functions)
     return np.zeros(len(blocks), bool)

@@ -11,7 +11,7 @@ import numpy as np
 
 from tracer.target.loader import LoadedObject
 from tracer.target.mappings import GLIBC_ARENA_ALIGNMENT
-from tracer.target.memory import PAGE, Memory, Span, Words, is_touched, words_at
+from tracer.target.memory import PAGE, Memory, Span, Words, is_touched, word_at, words_at
 
 MIN_CHUNK, FLAGS = 32, 15
 # In struct malloc_state: ten fast bins (before 2.43), the top chunk and a word precede the bins.
@@ -185,5 +185,4 @@ class Arenas:
         return self._word(chunk + 8) & ~FLAGS if chunk % 16 == 0 else 0
 
     def _word(self, address: int) -> int:
-        is_there = is_touched(self._memory, address)
-        return int.from_bytes(self._memory.read(address, 8), "little") if is_there else 0
+        return word_at(self._memory, address)

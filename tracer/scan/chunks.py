@@ -18,8 +18,7 @@ from tracer.target.memory import (
     Words,
     index_in,
     inside,
-    is_touched,
-    words_at,
+    word_at,
 )
 
 MAX_CHUNKS, _BYTES_A_CHUNK = 30_000_000, 160
@@ -56,10 +55,7 @@ class Chunks:
         freed = inside(addresses, self.stale) | (is_walked & ~is_used)
         freed[is_used] |= self.sizes[index[is_used]] - usable[is_used] > 2 * MIN_CHUNK
         for at in np.flatnonzero(~is_walked).tolist():
-            header = int(addresses[at]) - 8
-            field = int(words_at(memory, header, 1)[0]) if is_touched(memory, header) else 0
-            spare = (field & ~FLAGS) - int(usable[at])
-            freed[at] |= spare < 0 or (spare > 2 * MIN_CHUNK and not field & int(_IS_MAPPED))
+            freed[at] |= _header_says_freed(memory, int(addresses[at]) - 8, int(usable[at]))
         return freed
 
 
@@ -104,6 +100,16 @@ def walk_chunks(
         starts, sizes = np.insert(starts, at, mapped[:, 0]), np.insert(sizes, at, mapped[:, 1])
     is_complete &= cached is not None and mapped is not None
     return Chunks(starts, sizes, spans, stale, is_complete)
+
+
+def _header_says_freed(memory: Memory, header: int, usable: int) -> bool:
+    """This misses a chunk in a cache, and one that has merged with both its neighbours."""
+    field = word_at(memory, header)
+    spare = (field & ~FLAGS) - usable
+    if spare < 0 or field & int(_IS_MAPPED):
+        return spare < 0
+    following = word_at(memory, header + (field & ~FLAGS))
+    return spare > 2 * MIN_CHUNK or bool(following and not following & int(_PREVIOUS_IN_USE))
 
 
 def _headers(memory: Memory, region: Region, room: int) -> tuple[Words, Words, Words]:

@@ -150,6 +150,11 @@ def _run(pages: Words, first: int, most: int) -> slice:
     return slice(at, at + int((part == expected).sum()))
 
 
+def word_at(memory: Memory, address: int) -> int:
+    """0 on a page that was never touched."""
+    return int.from_bytes(memory.read(address, 8), "little") if is_touched(memory, address) else 0
+
+
 def words_at(memory: Memory, address: int, count: int) -> Words:
     """For a structure whose values are checked: it has zeros where it cannot be read."""
     return np.frombuffer(memory.read(address, count * 8).ljust(count * 8, b"\0"), np.uint64)
