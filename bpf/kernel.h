@@ -5,6 +5,7 @@
  * Kernel pointers are plain u64 here, which also keeps bcc from rewriting their uses.
  */
 
+#define ADDRESS_MAX (~0ULL)
 #define HAS(offset) ((offset) >= 0)
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define ADD(counter, amount) __sync_fetch_and_add(&(counter), (amount))
@@ -23,9 +24,9 @@
 #endif
 
 /* Helpers from Linux 5.11 and 5.15, which an older bcc does not declare. */
-static void *(*const typed_current_task)(void) = (void *)158;
-static u64 (*const attach_cookie)(void *context) = (void *)174;
-static struct pt_regs *(*const task_registers)(void *task) = (void *)175;
+#define typed_current_task ((void *(*)(void))158)
+#define attach_cookie ((u64 (*)(void *context))174)
+#define task_registers ((struct pt_regs *(*)(void *task))175)
 
 static __always_inline u64 read_u64(u64 address)
 {
@@ -54,6 +55,7 @@ static __always_inline u16 read_u16(u64 address)
 /* A member behind a pointer whose type the verifier knows. It needs no call of a helper. */
 #define MEMBER(type, pointer, offset) (*(type volatile *)((char *)(pointer) + (offset)))
 
+/* The verifier allows no arithmetic on this pointer, so most code takes current_mm(). */
 static __always_inline void *typed_current_mm(void)
 {
     return MEMBER(void *, typed_current_task(), OFFSET_task_struct__mm);

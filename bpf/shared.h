@@ -11,37 +11,36 @@
 #define MAX_NAME 256
 #define TASK_NAME 16
 
-/* The one element of a map that Python maps into its memory. */
-struct control {
-    u64 recording;
-    /* How deep memtrace's own PID namespace lies. All reported pids are those seen from it. */
-    u64 pid_level;
-    u64 pid_namespace;
-    /* Where a task's saved user registers lie, from the base of its kernel stack. */
-    u64 registers_offset;
-    u64 deferred_walks;
+/* Only Python writes these, and only the programs read them. */
+struct settings {
+    u64 is_recording;
+    /* How many of the deferred walks Python has finished. */
     u64 replayed_walks;
+    u64 min_size;
+    u64 max_size;
+    /* The mean bytes between samples, or 0. */
+    u64 sample_rate;
+    u64 follows_forks;
+    u64 streams_calls;
+    u64 streams_stacks;
+    u64 only_failed;
+    /* The function that the kernel calls for each trap of a uprobe. */
+    u64 trap_notifier;
+};
+
+/* Only the programs write these. */
+struct counters {
+    u64 deferred_walks;
     u64 dropped_events;
     u64 dropped_allocations;
     u64 dropped_stacks;
-    u64 min_size;
-    u64 max_size;
-    /* The mean bytes between samples, or 0; and whether a gate in the target picks them. */
-    u64 sample_rate;
-    u64 has_gate;
-    u64 follow;
-    u64 stream;
-    u64 stream_stacks;
-    u64 only_failed;
     u64 untraced_children;
-    /* The function that the kernel calls for each trap of a uprobe. */
-    u64 trap_notifier;
 };
 
 enum event_type {
     EVENT_STACK,
     EVENT_DEFERRED_STACK,
-    EVENT_SURVEY_START,
+    EVENT_DEFERRAL_START,
     EVENT_MAPPING,
     EVENT_STACK_PAGE,
     EVENT_EXEC,
@@ -81,12 +80,12 @@ struct family {
     u32 descendants;
 };
 
-/* An image is one address space: a process gets a new one at fork and at exec. */
+/* An mm_id numbers one address space. A process gets a new one at fork and at exec. */
 struct process {
-    u64 image;
+    u64 mm_id;
     u32 pid;
-    /* The thread whose exit Python must hear of, because probes are bound to it. */
-    u32 anchor;
+    /* Probes are bound to this thread, so Python must hear of its exit. */
+    u32 probed_tid;
     /* New probes are attached before the old ones go, and then take over all at once. */
     u64 probe_set;
     struct lineage lineage;
@@ -94,7 +93,7 @@ struct process {
 
 struct exec_event {
     struct event event;
-    u64 image;
+    u64 mm_id;
     u64 time;
 };
 
@@ -137,27 +136,27 @@ enum module_number {
 enum rule_kind {
     RULE_NONE,
     RULE_SP,
-    RULE_BP,
-    RULE_BX,
+    RULE_FP,
+    RULE_BASE,
     RULE_AT_SP,
-    RULE_AT_BP,
+    RULE_AT_FP,
     RULE_PLT,
     RULE_SIGNAL,
-    RULE_RETURN_IN_DI,
+    RULE_RETURN_IN_LINK,
     RULE_OUTERMOST,
     RULE_UNSUPPORTED,
 };
 
 /* Where a caller's register is: these values, or a count of words from the CFA. */
 #define SLOT_UNCHANGED 0
-#define SLOT_AT_BP 127
+#define SLOT_AT_FP 127
 #define SLOT_LOST 126
 
 struct rule {
     s32 offset;
     u8 kind;
-    s8 bp_slot;
-    s8 bx_slot;
+    s8 fp_slot;
+    s8 base_slot;
     /* Added after the load of a RULE_AT_*; for RULE_PLT, where in a stub its push is done. */
     u8 extra;
 };
@@ -217,9 +216,11 @@ struct saved_register {
 struct cursor {
     u64 pc;
     u64 sp;
-    u64 di;
-    struct saved_register bp;
-    struct saved_register bx;
+    /* The register that has the return address in a function which keeps that off the stack. */
+    u64 link;
+    /* The frame pointer, and the other register that a frame may be found by. */
+    struct saved_register fp;
+    struct saved_register base;
     /* Whether pc is the interrupted instruction itself, and not a return address. */
     u64 exact;
 };
@@ -230,15 +231,15 @@ struct stack_event {
     u32 depth;
     u32 end;
     struct cursor cursor;
-    /* The first address that a deferred walk's survey has not reached, or 0. */
-    u64 survey_next;
+    /* The first address whose mapping a deferred walk has yet to send, or 0. */
+    u64 next_mapping;
     u64 frames[MAX_FRAMES];
 };
 
 /* One thread's unwinder. A uprobe program can be preempted, so this cannot be per CPU. */
 struct walk {
-    u64 purpose;
-    u64 notes[4];
+    /* What the program that starts the walk leaves for `walked`: see WALK_STATE. */
+    u64 state[5];
     u64 mm;
     u64 version;
     u64 trampoline;
@@ -248,7 +249,7 @@ struct walk {
     u64 copy_start;
     u64 copy_size;
     u64 copy_shift;
-    u64 survey_rounds;
+    u64 deferral_calls;
     u64 window_start;
     u64 window_size;
     struct stack_event stack;
@@ -276,26 +277,26 @@ struct stack_page_event {
     u8 bytes[4096];
 };
 
-/* ---- Questions from Python ---- */
+/* ---- Queries from Python ---- */
+
+#define MAX_REGISTERS 34
 
 struct answer {
     u32 global_pid;
     u32 global_tid;
-    u64 image;
+    u64 mm_id;
     u64 is_oom_victim;
     struct mapping mapping;
     struct cursor cursor;
     /* A struct pt_regs, and the thread pointer. */
-    u64 registers[21];
+    u64 registers[MAX_REGISTERS];
     u64 thread_pointer;
     struct path_names path;
 };
 
-/* The addresses of the kernel's variables of these names, or 0. */
+/* The addresses of the kernel's variables that empty_bits_at takes, or 0. */
 struct page_table_symbols {
-    u64 page_offset_base;
-    u64 pgdir_shift;
-    u64 physical_mask;
+    u64 addresses[3];
 };
 
 /* ---- The supervisor ---- */
@@ -352,7 +353,7 @@ struct probe_site {
 /* The cookie of a probe on one of a function's ways out. */
 struct exit_site {
     u8 flags;
-    /* The x86 condition code under which the jump leads out, or ALWAYS. */
+    /* The condition code under which the jump leads out, or ALWAYS. */
     u8 condition;
     /* The result, and the address of the return address, are each a register plus a number. */
     u8 result_register;
@@ -363,7 +364,7 @@ struct exit_site {
 
 struct block_key {
     u64 address;
-    u64 image;
+    u64 mm_id;
 };
 
 /* The time of an entry whose block has been freed. */
@@ -381,7 +382,7 @@ struct pending_call {
     /* The caller's frame. Its stack pointer is 0 when no call is pending. */
     struct cursor caller;
     struct probe_site site;
-    u64 image;
+    u64 mm_id;
     u64 size;
     u64 count;
     u64 result_address;
@@ -403,13 +404,13 @@ struct pending_call {
     u64 until_sample;
 };
 
-/* One call stack in one image, and what it holds now. */
+/* One call stack in one address space, and what it holds now. */
 struct origin {
     u64 stack;
-    u64 image;
+    u64 mm_id;
     s64 bytes;
     u64 function;
-    /* What it held at the image's peak, if `peak` is still that. Else it holds the same now. */
+    /* What it held at the heap's peak, if `peak` is still that. Else it holds the same now. */
     s64 peak;
     s64 bytes_at_peak;
 };
@@ -424,7 +425,7 @@ struct heap_level {
 /* Addresses that were unmapped, and others that were mapped: anonymous ones have an origin. */
 struct range_event {
     struct event event;
-    u64 image;
+    u64 mm_id;
     u64 called_at;
     u64 returned_at;
     u64 old_start;
@@ -591,6 +592,12 @@ struct sender {
     struct task_name name;
 };
 
+enum access {
+    ACCESS_READ,
+    ACCESS_WRITE,
+    ACCESS_EXECUTE,
+};
+
 /* The delivery of one of the signals that mean a crash. */
 struct fault {
     u32 signal;
@@ -600,8 +607,8 @@ struct fault {
     u64 sp;
     u64 time;
     u64 stack;
-    /* The processor's error code for a page fault. */
-    u32 error_code;
+    /* An enum access, if it was a page fault. */
+    u32 access;
     u32 tid;
     /* The VM_ flags at `address` and at `sp`, or NOT_MAPPED. */
     u32 address_flags;

@@ -4,9 +4,9 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 
 [ "$(id -u)" = 0 ] || { echo "This needs root. Run: sudo $0" >&2; exit 1; }
 
-runtime=(python3-venv python3-bpfcc libdw1 binutils)
+runtime=(python3-venv python3-bpfcc libdw1)
 test_packages=(
-    bpftool chromium g++ gcc gdb git golang-go iproute2 libc6-dbg libc6-dev libglib2.0-dev libjemalloc-dev
+    binutils bpftool chromium g++ gcc gdb git golang-go iproute2 libc6-dbg libc6-dev libglib2.0-dev libjemalloc-dev
     libldap-dev libmimalloc-dev libgoogle-perftools4 libtbbmalloc2 libtcmalloc-minimal4
     musl-tools pkgconf procps redis-tools ruby
     strace util-linux valgrind xz-utils
@@ -40,10 +40,11 @@ make_environment() {
 
 # Puts this checkout, with the development tools, first on PATH.
 use_checkout() {
-    local stamp=$root/.venv/installed
-    if ! cmp -s "$root/pyproject.toml" "$stamp"; then
+    local stamp=$root/.venv/installed inputs=("$root"/{pyproject.toml,hatch_build.py,tracer/arch/*/*.s})
+    local built=("$root"/tracer/arch/*/gate.o)
+    if [ ! -e "${built[0]}" ] || ! cat "${inputs[@]}" | cmp -s - "$stamp"; then
         make_environment "$root/.venv" --editable "$root[test]"
-        cp "$root/pyproject.toml" "$stamp"
+        cat "${inputs[@]}" >"$stamp"
     fi
     PATH=$root/.venv/bin:$PATH
 }

@@ -14,11 +14,13 @@ import time
 from ctypes.util import find_library
 from pathlib import Path
 
-from tracer.target.mappings import read_mappings
-from tracer.target.process import Process
+from tracer.binary.elf import ElfFile
+from tracer.process.proc.mappings import read_mappings
+from tracer.process.proc.process import Process, read_status
 
 ROOT = Path(__file__).parents[1]
 PROGRAMS = ROOT / "tests/programs"
+SAMPLES = sorted((ROOT / "tests/samples").glob("*.mtrace"))
 MEMTRACE = [sys.executable, "-m", "tracer"]
 PRIVATE_NETWORK = ["unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 # The one capability lets it read a checkout that only root may.
@@ -74,6 +76,10 @@ def library(source, name, *flags):
     return build(source, "-shared", "-fPIC", *flags, name=name)
 
 
+def open_elf(path):
+    return ElfFile(os.open(path, os.O_RDONLY), str(path))
+
+
 def words(*arguments):
     return [str(each) for each in arguments]
 
@@ -105,6 +111,25 @@ def wait_until(condition, seconds=20):
         assert time.monotonic() < deadline, "timed out"
         time.sleep(0.01)
     return result
+
+
+def wait_until_asleep(pid):
+    """A program says its word just before it waits for the answer."""
+    wait_until(lambda: read_status(Path(f"/proc/{pid}"))["State"].startswith("S"))
+
+
+def announcing(module, owner, method):
+    """Returns code for a Tracer that says the method's name and arguments after each call."""
+    return f"""
+import sys
+from {module} import {owner} as owner
+def announce(self, *arguments, method=owner.{method}):
+    result = method(self, *arguments)
+    print("Called {method}", *arguments, file=sys.stderr, flush=True)
+    return result
+owner.{method} = announce
+import tracer.__main__
+"""
 
 
 class Running:
@@ -168,10 +193,14 @@ class Tracer(Running):
     def so_far(self):
         return os.pread(self._output.fileno(), 2**31 - 4096, 0).decode()
 
+    def wait_for(self, text):
+        """Reads standard error up to a line with this text."""
+        while text not in (line := self.process.stderr.readline()):
+            assert line
+
     def wait_for_finding(self):
         """With --json, findings are announced on standard error."""
-        while "still tracing" not in (line := self.process.stderr.readline()):
-            assert line
+        self.wait_for("still tracing")
 
     def wait(self, status=0):
         self.errors += self.process.stderr.read()

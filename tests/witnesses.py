@@ -61,3 +61,14 @@ def pprof_top(profile, *options):
     )
     assert rows, result.stderr
     return {name: (int(flat), int(cumulative)) for flat, cumulative, name in rows}
+
+
+def readelf_rows(path):
+    """Each row of each function, as a dict from the column's name."""
+    for block in output_of("readelf", "-wNF", path).stdout.split("\n\n"):
+        lines = block.strip().splitlines()
+        if len(lines) > 2 and " FDE " in lines[0]:
+            end = int(lines[0].rpartition("..")[2], 16)
+            cells = (re.sub(r" \(\w+\)", "", line).split() for line in lines[2:])
+            rows = {row[0]: dict(zip(lines[1].split(), row, strict=True)) for row in cells}
+            yield from (row for row in rows.values() if int(row["LOC"], 16) < end)

@@ -6,6 +6,8 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from tracer.structures import structure
+
 _PACKAGE = Path(__file__).parent
 # A wheel carries the sources inside the package; a checkout has them beside it.
 BPF_SOURCES = _PACKAGE / "bpf" if (_PACKAGE / "bpf").is_dir() else _PACKAGE.parent / "bpf"
@@ -29,7 +31,7 @@ def _read_header(text: str) -> tuple[dict[str, int], dict[str, Any]]:
             element = _SCALARS.get(kind) or structs[kind]
             count = length and (constants.get(length) or int(length))
             fields.append((member, element * count if count else element))
-        structs[name] = type(name, (ctypes.Structure,), {"_fields_": fields})
+        structs[name] = structure(name, **dict(fields))
     return constants, structs
 
 

@@ -3,7 +3,8 @@
 import ctypes
 import os
 
-_MEMFD_CREATE, _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 319, 424, 434
+from tracer.arch.cpu import SYSTEM_CALLS
+
 _MFD_CLOEXEC = 1
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -21,12 +22,12 @@ def system_call(number: int, *arguments: int) -> int:
 
 def memfd_create(name: str) -> int:
     text = ctypes.create_string_buffer(name.encode())
-    return system_call(_MEMFD_CREATE, ctypes.addressof(text), _MFD_CLOEXEC)
+    return system_call(SYSTEM_CALLS["memfd_create"], ctypes.addressof(text), _MFD_CLOEXEC)
 
 
 def pidfd_open(pid: int) -> int:
-    return system_call(_PIDFD_OPEN, pid)
+    return system_call(SYSTEM_CALLS["pidfd_open"], pid)
 
 
 def pidfd_send_signal(descriptor: int, number: int) -> None:
-    system_call(_PIDFD_SEND_SIGNAL, descriptor, number)
+    system_call(SYSTEM_CALLS["pidfd_send_signal"], descriptor, number)

@@ -8,7 +8,7 @@ from pathlib import Path
 from harness import Running, Target, Tracer, build, wait_until
 
 from benchmarks.measure import heading, row, self_timed, untraced
-from tracer.target.process import cpu_seconds, read_status
+from tracer.process.proc.process import cpu_seconds, read_status
 
 
 @contextlib.contextmanager

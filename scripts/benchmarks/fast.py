@@ -6,9 +6,9 @@ from harness import Target, Tracer, build, held_by, library, trace_heap
 
 from benchmarks.heap import memtrace, pair_time
 from benchmarks.measure import heading, heaptrack_environment, redis_rates, row
-from tracer.heap.investigation import HeapInvestigation
-from tracer.heap.options import HeapOptions
-from tracer.target.process import Process
+from tracer.commands.leaks.investigation import HeapInvestigation
+from tracer.commands.leaks.options import HeapOptions
+from tracer.process.proc.process import Process
 
 
 def fast(pid):

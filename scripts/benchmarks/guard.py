@@ -11,8 +11,8 @@ from pathlib import Path
 from harness import Running, Tracer, libc_code, redis
 
 from benchmarks.measure import heading, row
-from tracer.target.mappings import read_mappings
-from tracer.target.process import Process
+from tracer.process.proc.mappings import read_mappings
+from tracer.process.proc.process import Process
 
 LONGEST_SECONDS = 6
 

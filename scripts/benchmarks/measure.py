@@ -12,7 +12,7 @@ from pathlib import Path
 
 from harness import ROOT, Running, output_of, redis
 
-from tracer.target.process import read_status
+from tracer.process.proc.process import read_status
 
 ROUNDS = 5
 

@@ -7,7 +7,7 @@ import time
 from harness import BUILDS, Target, Tracer, build
 
 from benchmarks.measure import heading, redis_rates, row
-from tracer.target.process import cpu_seconds
+from tracer.process.proc.process import cpu_seconds
 
 
 def run():

@@ -22,6 +22,7 @@ static void *outlive_main(void *is_first)
     usleep(100000);
     pause_at(is_first ? "ready" : "alone");
     leak();
+    scrub_stack();
     pause_at("done");
     exit(0);
 }

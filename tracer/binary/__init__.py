@@ -1,1 +1,1 @@
-"""An ELF file: unwind rows, symbols, source lines and probe sites."""
+"""An ELF file: its segments, symbols, call frame information and source lines."""

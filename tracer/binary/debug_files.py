@@ -13,7 +13,10 @@ _MAX_MINI_DEBUG_BYTES = 64 * 2**20
 
 
 def find_debug_file(elf: ElfFile, roots: Sequence[str]) -> ElfFile | None:
-    """`roots` are the file systems to look in: the target's, and memtrace's own."""
+    """Looks for a file's separate debug file.
+
+    `roots` are the file systems to look in: the target's, and memtrace's own.
+    """
     name, _, padded_crc = elf.contents(".gnu_debuglink").partition(b"\0")
     crc = int.from_bytes(padded_crc[-4:], "little")
     for path in _candidates(elf, PurePosixPath(name.decode(errors="surrogateescape")).name):
@@ -35,7 +38,7 @@ def has_dwarf(elf: ElfFile) -> bool:
 
 
 def mini_debug_file(elf: ElfFile) -> ElfFile | None:
-    """MiniDebugInfo: a compressed ELF file with the symbols that are not exported."""
+    """Returns the MiniDebugInfo: a compressed ELF file with the symbols that are not exported."""
     with contextlib.suppress(lzma.LZMAError, MalformedElf):
         decompressor = lzma.LZMADecompressor(memlimit=2 * _MAX_MINI_DEBUG_BYTES)
         content = decompressor.decompress(elf.contents(".gnu_debugdata"), _MAX_MINI_DEBUG_BYTES)

@@ -43,6 +43,8 @@ def load_library() -> Any:
 
 
 class Dwarf:
+    """The DWARF of one file, opened by libdw."""
+
     def __init__(self, descriptor: int) -> None:
         self._dw = load_library()
         self._file = c_void_p(self._dw.dwarf_begin(descriptor, 0))

@@ -12,6 +12,14 @@ import numpy as np
 from elftools.elf.structs import ELFStructs
 from numpy.typing import NDArray
 
+from tracer.arch.cpu import (
+    ELF_MACHINE,
+    R_ABSOLUTE,
+    R_GLOB_DAT,
+    R_IRELATIVE,
+    R_JUMP_SLOT,
+    R_RELATIVE,
+)
 from tracer.binary.symbols import SymbolTable
 from tracer.libc import memfd_create
 
@@ -21,11 +29,13 @@ _MAGIC = b"\x7fELF\x02\x01"
 _PF_X, _PF_W = 1, 2
 _NT_GNU_BUILD_ID = 3
 _RELOCATION = np.dtype([("address", "<u8"), ("type", "<u4"), ("symbol", "<u4"), ("addend", "<i8")])
-_R_64, _R_GLOB_DAT, _R_JUMP_SLOT, _R_RELATIVE, _R_IRELATIVE = 1, 6, 7, 8, 37
+
+
+FileIdentity = tuple[int, int, int, int]
 
 
 class MalformedElf(Exception):
-    pass
+    """The file is not an ELF file that can be read."""
 
 
 @dataclass(frozen=True)
@@ -60,11 +70,17 @@ def open_regular(path: str) -> int:
         os.close(handle)
 
 
+def file_identity(descriptor: int) -> FileIdentity:
+    """Returns a key that changes when the file is replaced or written to."""
+    status = os.fstat(descriptor)
+    return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
+
+
 @functools.cache
 def _layouts() -> Any:
     layouts = ELFStructs(little_endian=True, elfclass=64)
     layouts.create_basic_structs()
-    layouts.create_advanced_structs(e_machine="EM_X86_64")
+    layouts.create_advanced_structs(e_machine=ELF_MACHINE)
     return layouts
 
 
@@ -94,6 +110,10 @@ class ElfFile:
     def __del__(self) -> None:
         os.close(self.fd)
 
+    @property
+    def identity(self) -> FileIdentity:
+        return file_identity(self.fd)
+
     def read(self, offset: int, size: int) -> bytes:
         if offset >= 0 and 0 <= size <= min(MAX_READ_BYTES, self.size - offset):
             content = os.pread(self.fd, size, offset)
@@ -118,7 +138,7 @@ class ElfFile:
         words = np.frombuffer(content, np.uint64).copy()
         entries = self._relocations(".rela.dyn", ".rela")
         index = (entries["address"] - np.uint64(segment.address + skipped)) // np.uint64(8)
-        applies = (entries["type"] == _R_RELATIVE) & (index < len(words))
+        applies = (entries["type"] == R_RELATIVE) & (index < len(words))
         words[index[applies]] = entries["addend"][applies]
         return words
 
@@ -148,7 +168,10 @@ class ElfFile:
         raise MalformedElf(f"{self.path} has no code at offset {offset:#x}")
 
     def is_lazy_slot(self, address: int) -> bool:
-        """Until its first call, such a slot points back into the file's own code."""
+        """Whether the loader binds this slot lazily.
+
+        Until its first call, such a slot points back into the file's own code.
+        """
         table = self.section(".got.plt")
         return bool(table and 0 <= address - table.address < table.size)
 
@@ -171,7 +194,7 @@ class ElfFile:
 
     @functools.cached_property
     def symbols(self) -> SymbolTable:
-        """Empty if the file was stripped."""
+        """The full symbol table, which is empty if the file was stripped."""
         return self._symbol_table(".symtab")
 
     @functools.cached_property
@@ -179,26 +202,29 @@ class ElfFile:
         """The symbol that the loader puts into each slot of the global offset table, or pointer."""
         entries = self._relocations(".rela.plt", ".rela.dyn")
         # The loader ignores the addend of a slot. With `-z mark-plt`, it marks the slot's stub.
-        is_slot = np.isin(entries["type"], (_R_GLOB_DAT, _R_JUMP_SLOT))
-        slots = entries[is_slot | (entries["type"] == _R_64) & (entries["addend"] == 0)]
+        is_slot = np.isin(entries["type"], (R_GLOB_DAT, R_JUMP_SLOT))
+        slots = entries[is_slot | (entries["type"] == R_ABSOLUTE) & (entries["addend"] == 0)]
         names = self.exports.names_of(slots["symbol"])
         return dict(zip(slots["address"].tolist(), names, strict=True))
 
     @functools.cached_property
     def call_slots(self) -> set[int]:
-        """Those of `imports` that only the file's stubs read, to jump through them."""
-        return self._relocated(_R_JUMP_SLOT)
+        """The slots of `imports` that only the file's stubs read, to jump through them."""
+        return self._relocated(R_JUMP_SLOT)
 
     @functools.cached_property
     def address_slots(self) -> set[int]:
-        """Those of `imports` that its code may read for any purpose. The rest are its variables."""
-        return self._relocated(_R_GLOB_DAT)
+        """The slots of `imports` that its code may read for any purpose.
+
+        The rest are its variables.
+        """
+        return self._relocated(R_GLOB_DAT)
 
     @functools.cached_property
     def indirect_slots(self) -> dict[int, int]:
         """The slots that a function of this file fills at the start, and that function."""
         entries = self._relocations(".rela.plt", ".rela.dyn")
-        slots = entries[entries["type"] == _R_IRELATIVE]
+        slots = entries[entries["type"] == R_IRELATIVE]
         return dict(zip(slots["address"].tolist(), slots["addend"].tolist(), strict=True))
 
     @functools.cached_property

@@ -1,14 +1,17 @@
 """Go's table of functions, lines and inlined calls (runtime/symtab.go). Stripping keeps it."""
 
 import bisect
+import ctypes
 import functools
 import struct
 from collections.abc import Callable, Iterator
+from ctypes import c_int16, c_int32, c_uint8, c_uint32, c_uint64
 from typing import NamedTuple
 
 import numpy as np
 
 from tracer.binary.eh_frame import read_unsigned
+from tracer.structures import structure, unpacker
 
 # The header starts with one of these: from Go 1.18, and from 1.20.
 MAGIC_1_18, MAGIC_1_20 = b"\xf0\xff\xff\xff\0\0\x01\x08", b"\xf1\xff\xff\xff\0\0\x01\x08"
@@ -17,8 +20,48 @@ _NONE = 0xFFFFFFFF
 _MAX_NAME_BYTES, _MAX_ROWS, _MAX_INLINING = 4096, 100_000, 256
 _IS_TOP_FRAME, _WRITES_SP = 1, 2
 
+# The runtime's structures, as far as they are used.
+_Header = structure(
+    "pcHeader",
+    magic=c_uint64,
+    nfunc=c_uint64,
+    nfiles=c_uint64,
+    textStart=c_uint64,
+    offsets=c_uint64 * 5,
+)
+_Function = structure(
+    "_func",
+    entryOff=c_uint32,
+    nameOff=c_int32,
+    args=c_int32,
+    deferreturn=c_uint32,
+    pcsp=c_uint32,
+    pcfile=c_uint32,
+    pcln=c_uint32,
+    npcdata=c_uint32,
+    cuOffset=c_uint32,
+)
+_InlinedCall = structure(
+    "inlinedCall", funcID=c_uint8, nameOff=c_int32, parentPc=c_int32, startLine=c_int32
+)
+_InlinedCall118 = structure(
+    "inlinedCall",
+    parent=c_int16,
+    funcID=c_uint8,
+    file=c_int32,
+    line=c_int32,
+    nameOff=c_int32,
+    parentPc=c_int32,
+)
+_name_of = unpacker(_Function, "nameOff").unpack_from
+_frame_of = unpacker(_Function, "nameOff", "pcsp").unpack_from
+_lines_of = unpacker(_Function, "nameOff", "pcfile", "pcln", "cuOffset").unpack_from
+_table_count_of = unpacker(_Function, "npcdata").unpack_from
+
 
 class Place(NamedTuple):
+    """A line in a Go function."""
+
     function: str
     file: str | None
     line: int | None
@@ -43,7 +86,8 @@ class FunctionTable:
         self._data = data
         self._is_old = data.startswith(MAGIC_1_18)
         self._record_bytes = 40 if self._is_old else 44
-        count, *offsets = struct.unpack_from("<8xQ16x5Q", data)
+        header = _Header.from_buffer_copy(data)
+        count, offsets = header.nfunc, list(header.offsets)
         self._names, self._units, self._files, self._values, self._functions = offsets
         if not 0 < count < len(data) or sorted(offsets) != offsets or offsets[-1] > len(data):
             raise ValueError("not a table of Go functions")
@@ -64,9 +108,7 @@ class FunctionTable:
         if not 0 <= number < len(self._records):
             return
         inside = offset - self._entries[number]
-        own_name, files, lines, unit = struct.unpack_from(
-            "<4xi12xII4xI", self._data, self._records[number]
-        )
+        own_name, files, lines, unit = _lines_of(self._data, self._records[number])
         indexes, tree = self._inlining(number)
         for _ in range(_MAX_INLINING):
             index = self._value_at(indexes, inside) if tree != _NONE else -1
@@ -82,7 +124,7 @@ class FunctionTable:
 
     def framings(self) -> Iterator[Framing]:
         for number, record in enumerate(self._records):
-            name, depths = struct.unpack_from("<4xi8xI", self._data, record)
+            name, depths = _frame_of(self._data, record)
             flags = self._data[record + self._record_bytes - 3]
             yield Framing(
                 range(self._entries[number], self._entries[number + 1]),
@@ -110,14 +152,14 @@ class FunctionTable:
 
     @functools.cached_property
     def _by_name_offset(self) -> dict[int, int]:
-        offsets = (struct.unpack_from("<i", self._data, at + 4)[0] for at in self._records)
+        offsets = (_name_of(self._data, at)[0] for at in self._records)
         return {offset: number for number, offset in enumerate(offsets)}
 
     def _inlining(self, number: int) -> tuple[int, int]:
         """Where a function's table of inlining indexes is, and its tree of inlined calls."""
         record = self._records[number]
         end = record + self._record_bytes
-        (tables,) = struct.unpack_from("<I", self._data, record + 28)
+        (tables,) = _table_count_of(self._data, record)
         if tables <= _PCDATA_INLINE_INDEX or self._data[end - 1] <= _FUNCDATA_INLINE_TREE:
             return 0, _NONE
         (indexes,) = struct.unpack_from("<I", self._data, end + 4 * _PCDATA_INLINE_INDEX)
@@ -128,9 +170,10 @@ class FunctionTable:
         self, read_tree: Callable[[int, int], bytes], tree: int, index: int
     ) -> tuple[int, int]:
         """The offset of its name, and of the place in the function that it was inlined at."""
-        layout = struct.Struct("<12xii" if self._is_old else "<4xii4x")
-        name, parent = layout.unpack(read_tree(tree + index * layout.size, layout.size))
-        return name, parent
+        kind = _InlinedCall118 if self._is_old else _InlinedCall
+        size = ctypes.sizeof(kind)
+        call = kind.from_buffer_copy(read_tree(tree + index * size, size))
+        return call.nameOff, call.parentPc
 
     def _string(self, at: int) -> str:
         return self._data[at : at + _MAX_NAME_BYTES].partition(b"\0")[0].decode(errors="replace")

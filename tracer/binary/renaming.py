@@ -11,14 +11,16 @@ from pathlib import Path
 
 from tracer.binary.debug_files import build_id_path, has_dwarf
 from tracer.binary.elf import MAX_READ_BYTES, ElfFile, MalformedElf, open_regular
-from tracer.binary.symbolizer import Names, name_addresses
-from tracer.capture.stacks import Frame
+from tracer.binary.symbolizer import ModuleNames, name_addresses
+from tracer.capture.model.stacks import Frame
 from tracer.errors import MemtraceError
 
 _TIMEOUT_SECONDS = 30
 
 
 class Renamer:
+    """Gives a capture new frames, in place of those for which it finds a debug file."""
+
     def __init__(self, folders: Sequence[Path], *, debuginfod: bool) -> None:
         self._folders = folders
         self._servers = os.environ.get("DEBUGINFOD_URLS", "").split() if debuginfod else []
@@ -30,7 +32,7 @@ class Renamer:
         self.missing: set[str] = set()
 
     def __call__(self, frames: list[Frame]) -> dict[int, tuple[Frame, ...]]:
-        """New frames for some of these, by their index."""
+        """Returns new frames for some of these, by their index."""
         groups: dict[tuple[str, str, str | None], list[int]] = defaultdict(list)
         for index, frame in enumerate(frames):
             if (
@@ -42,7 +44,7 @@ class Renamer:
         files = self._find({build_id for build_id, _, _ in groups})
         self.missing |= {module for build_id, module, _ in groups if build_id not in files}
         wanted = {
-            Names(files[build_id], module, roots=(), folder=folder): indexes
+            ModuleNames(files[build_id], module, roots=(), folder=folder): indexes
             for (build_id, module, folder), indexes in groups.items()
             if build_id in files
         }

@@ -11,7 +11,7 @@ from tracer.binary.debug_files import find_debug_file, has_dwarf, mini_debug_fil
 from tracer.binary.elf import ElfFile
 from tracer.binary.go_code import GoCode, find_go_code
 from tracer.binary.symbols import Symbol, SymbolTable
-from tracer.capture.stacks import Frame
+from tracer.capture.model.stacks import Frame, Language
 
 # An address, and whether it is an interrupted instruction and not a return address.
 CodeAddress = tuple[int, bool]
@@ -21,7 +21,7 @@ _WORKER = (
 )
 
 
-class Names:
+class ModuleNames:
     """Everything that can name the addresses of one file."""
 
     def __init__(
@@ -58,11 +58,32 @@ class Names:
 
 
 def name_addresses(
-    wanted: Mapping[Names, Sequence[CodeAddress]],
-) -> dict[Names, list[tuple[Frame, ...]]]:
-    """The frames of each address, innermost first: more than one where calls were inlined."""
-    symbols: dict[Names, list[Symbol | None]] = {}
-    jobs: dict[Names, dict[str, Any]] = {}
+    wanted: Mapping[ModuleNames, Sequence[CodeAddress]],
+) -> dict[ModuleNames, list[tuple[Frame, ...]]]:
+    """Returns the frames of each address, innermost first: several where calls were inlined."""
+    go = {
+        names: [_go_frames(names, each) for each in addresses]
+        for names, addresses in wanted.items()
+    }
+    native = _name_native(
+        {
+            names: [each for each, found in zip(addresses, go[names], strict=True) if not found]
+            for names, addresses in wanted.items()
+        }
+    )
+    return {
+        names: [found or next(rest) for found in go[names]]
+        for names in wanted
+        for rest in [iter(native.get(names, ()))]
+    }
+
+
+def _name_native(
+    wanted: Mapping[ModuleNames, Sequence[CodeAddress]],
+) -> dict[ModuleNames, list[tuple[Frame, ...]]]:
+    wanted = {names: addresses for names, addresses in wanted.items() if addresses}
+    symbols: dict[ModuleNames, list[Symbol | None]] = {}
+    jobs: dict[ModuleNames, dict[str, Any]] = {}
     for names, addresses in wanted.items():
         # The call is the instruction before a return address.
         calls = [address - 1 + exact for address, exact in addresses]
@@ -80,7 +101,7 @@ def name_addresses(
         result = results.get(names) or {"places": [], "readable": {}}
         places = result["places"] or [[]] * len(addresses)
         frames[names] = [
-            _go_frames(names, each[0]) or _frames(names, *each, result["readable"])
+            _frames(names, *each, result["readable"])
             for each in zip(addresses, symbols[names], places, strict=True)
         ]
     return frames
@@ -95,7 +116,7 @@ def needs_demangling(symbol: str) -> bool:
     return symbol.startswith(("_Z", "_R")) or "." in symbol
 
 
-def _go_frames(names: Names, code: CodeAddress) -> tuple[Frame, ...]:
+def _go_frames(names: ModuleNames, code: CodeAddress) -> tuple[Frame, ...]:
     address, exact = code
     return tuple(
         Frame(
@@ -108,6 +129,7 @@ def _go_frames(names: Names, code: CodeAddress) -> tuple[Frame, ...]:
             build_id=names.elf.build_id,
             exact=exact,
             folder=names.folder,
+            language=Language.GO,
         )
         for function, file, line, inlined in (
             names.go.places(address - 1 + exact) if names.go else ()
@@ -116,7 +138,7 @@ def _go_frames(names: Names, code: CodeAddress) -> tuple[Frame, ...]:
 
 
 def _frames(
-    names: Names,
+    names: ModuleNames,
     code: CodeAddress,
     symbol: Symbol | None,
     places: Sequence[Sequence[Any]],

@@ -21,12 +21,16 @@ _MAX_ALIASES = 32
 
 @dataclass(frozen=True)
 class Symbol:
+    """A named range of addresses in an ELF file."""
+
     name: str
     address: int
     size: int
 
 
 class SymbolTable:
+    """The symbols of one file."""
+
     def __init__(self, entries: bytes, names: bytes) -> None:
         self._names = names
         self._all = np.frombuffer(entries, ENTRY, len(entries) // ENTRY.itemsize)
@@ -61,7 +65,10 @@ class SymbolTable:
         ]
 
     def covering(self, address: int) -> Symbol | None:
-        """Only a symbol whose extent holds the address; a merely nearby one would mislead."""
+        """Returns the symbol whose extent holds the address.
+
+        One that is only near would mislead.
+        """
         entries, starts = self._by_address
         end = int(starts.searchsorted(np.uint64(address), "right"))
         nearby = entries[max(0, end - _MAX_ALIASES) : end]

@@ -1,1 +1,1 @@
-"""What an investigation found, as plain data."""
+"""What a trace found: its model, and the files that hold it."""

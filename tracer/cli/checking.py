@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable
 
+from tracer.analysis.checking import has_findings, why_unchecked
+from tracer.capture.model.run import Capture
 from tracer.errors import MemtraceError
+from tracer.render.caveat_words import describe_caveat
 
 _FINDING_STATUS = 3
 _REASONS_SHOWN = 3
@@ -17,3 +20,7 @@ def end_check(has_finding: bool, gaps: Iterable[str]) -> None:
             f"Not checked, because {'; and '.join(reasons)}.",
             "--check passes only a whole trace. Remove that cause, and trace again.",
         )
+
+
+def check_capture(capture: Capture) -> None:
+    end_check(has_findings(capture), (describe_caveat(*each) for each in why_unchecked(capture)))

@@ -1,7 +1,9 @@
 """The `memtrace` command, and the one place that turns failures into messages."""
 
 import gc
+import importlib
 import os
+import pkgutil
 import sys
 import traceback
 from pathlib import Path
@@ -9,14 +11,7 @@ from pathlib import Path
 import click
 
 import tracer
-from tracer.cli.diff import diff
-from tracer.cli.doctor import doctor
-from tracer.cli.forkcrash import forkcrash
-from tracer.cli.leaks import leaks
-from tracer.cli.report import report
-from tracer.cli.rss import rss
-from tracer.cli.spin import spin
-from tracer.cli.syscalls import syscalls
+from tracer.cli import commands
 from tracer.cli.terminal import terminal
 from tracer.errors import MemtraceError, is_out_of_descriptors
 
@@ -29,8 +24,8 @@ def memtrace() -> None:
     """Investigate a live Linux process, with no restart, rebuild or kernel headers."""
 
 
-for command in (leaks, forkcrash, spin, syscalls, rss, report, diff, doctor):
-    memtrace.add_command(command)
+for name in (module.name for module in pkgutil.iter_modules(commands.__path__)):
+    memtrace.add_command(getattr(importlib.import_module(f"{commands.__name__}.{name}"), name))
 
 
 def main() -> None:

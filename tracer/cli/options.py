@@ -44,6 +44,8 @@ DURATION = Parsed("time", parse_duration)
 
 @dataclass(frozen=True)
 class TraceOptions:
+    """The values of the options that all tracing commands share."""
+
     pids: tuple[int, ...]
     names: tuple[str, ...]
     command: tuple[str, ...]
@@ -182,7 +184,7 @@ def _parse_pattern(text: str) -> re.Pattern[str]:
 
 
 def format_options(*formats: str) -> Decorator:
-    """For the commands that read captures."""
+    """Adds the options for output formats to a command that reads captures."""
     return combine(
         click.option(
             "--format",

@@ -6,15 +6,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tracer.capture.filters import filtered
-from tracer.capture.findings import Capture
-from tracer.capture.heap import HeapCapture
-from tracer.capture.opening import is_capture, open_capture
-from tracer.capture.suppressions import read_rules, suppress
+from tracer.analysis.filters import filter_counts, filtered
+from tracer.analysis.suppressions import read_rules, suppress
+from tracer.capture.format.opening import is_capture, open_capture
+from tracer.capture.model.heap import HeapCapture
+from tracer.capture.model.run import Capture
 from tracer.cli.terminal import terminal
 from tracer.errors import MemtraceError
 from tracer.render.text import join_words
 from tracer.render.view import View
+from tracer.render.words import describe_filter
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,18 @@ class ReadOptions:
     def view(self) -> View:
         return View(self.top, self.sort, summary=True, calls=True, is_saved=True)
 
-    def read(self, path: Path) -> Capture:
+    def read(self, *paths: Path) -> list[Capture]:
+        """Refuses a --focus that leaves no stack in any of them."""
+        captures = [self._read(path) for path in paths]
+        counts = filter_counts(*(each.run for each in captures))
+        if self.focus and counts.left_out and not counts.kept:
+            raise MemtraceError(
+                f"{describe_filter(counts)} Nothing is left to report on.",
+                "--focus takes a regular expression for a function or module: check its spelling.",
+            )
+        return captures
+
+    def _read(self, path: Path) -> Capture:
         rules = [rule for each in self.suppress for rule in read_rules(each)]
         capture = (
             self._read_renamed(path) if self.debug_dirs or self.debuginfod else open_capture(path)

@@ -5,21 +5,22 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from tracer.capture.checking import has_findings, why_unchecked
-from tracer.capture.findings import Capture
-from tracer.capture.rss import RssCapture
-from tracer.cli.checking import end_check
+from tracer.capture.model.rss import RssCapture
+from tracer.capture.model.run import Capture
+from tracer.cli.checking import check_capture
 from tracer.cli.options import TraceOptions
 from tracer.cli.saving import Saver
 from tracer.cli.terminal import terminal
+from tracer.process.proc.process import Process
 from tracer.render.json_report import json_report
-from tracer.render.report import news_text, text_report
+from tracer.render.renderers import renderer_of
+from tracer.render.report import text_report
 from tracer.render.rss_text import rss_table
+from tracer.render.text_layout import lines_of
 from tracer.render.view import View
 from tracer.session.investigation import Investigation
 from tracer.session.loop import Periodic, Trace
 from tracer.session.targets import Selection, Targets
-from tracer.target.process import Process
 from tracer.units import counted
 
 _SAVE_SECONDS = 60
@@ -29,14 +30,16 @@ _REDRAW_SECONDS = 1
 class _EarlyPrinter:
     """Prints while the trace goes on. With nobody to read it, only a trace that saves goes on."""
 
-    def __init__(self, options: TraceOptions, investigation: Investigation, view: View) -> None:
+    def __init__(self, options: TraceOptions, view: View) -> None:
         self._options = options
-        self._investigation = investigation
         self._view = view
         self.skipped = 0
 
     def news(self, capture: Capture) -> None:
-        self._print(news_text(capture))
+        self._print(renderer_of(capture).news(capture))
+
+    def has_gone(self) -> bool:
+        return terminal.is_unread and not self._options.write
 
     def report(self, capture: Capture) -> None:
         if terminal.is_backed_up:
@@ -49,12 +52,11 @@ class _EarlyPrinter:
             terminal.say_lines(text)
         else:
             terminal.report_early(text)
-        self._investigation.is_finished |= terminal.is_unread and not self._options.write
 
 
 def _draw_table(capture: Capture) -> None:
     assert isinstance(capture, RssCapture)
-    terminal.panel = rss_table(capture)
+    terminal.panel = lines_of(rss_table(capture))
 
 
 def run_trace(
@@ -74,15 +76,15 @@ def run_trace(
     with contextlib.closing(Targets(selection, terminal.say)) as targets:
         # The probes go before anything that may wait for a disk or a reader.
         with contextlib.closing(create()) as investigation:
-            printer = _EarlyPrinter(options, investigation, view)
+            printer = _EarlyPrinter(options, view)
             periodic = [Periodic(interval, printer.report)] if interval else []
             if live_table and terminal.is_live:
                 periodic.append(Periodic(_REDRAW_SECONDS, _draw_table))
             if saver:
                 seconds = min(interval or _SAVE_SECONDS, _SAVE_SECONDS)
                 periodic.append(Periodic(seconds, saver.save_if_idle))
-            trace = Trace(investigation, targets, terminal)
-            capture = trace.run(options.duration, periodic, printer.news)
+            trace = Trace(investigation, targets, terminal, printer)
+            capture = trace.run(options.duration, periodic)
             if saver:
                 saver.save(capture)
         if printer.skipped:
@@ -94,4 +96,4 @@ def run_trace(
     if saver:
         saver.finish()
     if options.check:
-        end_check(has_findings(capture), why_unchecked(capture))
+        check_capture(capture)

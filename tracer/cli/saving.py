@@ -3,8 +3,8 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from tracer.capture.file import CaptureFile
-from tracer.capture.findings import Capture
+from tracer.capture.format.file import CaptureFile
+from tracer.capture.model.run import Capture
 from tracer.cli.terminal import terminal
 from tracer.errors import MemtraceError
 

@@ -17,6 +17,8 @@ _CHUNK_BYTES = 2**16
 
 
 class Terminal:
+    """Writes for the user, without making the trace wait for a slow reader."""
+
     def __init__(self) -> None:
         self.is_live = os.isatty(_ERRORS) and os.environ.get("TERM") != "dumb"
         # Lines that stand above the status line, and are redrawn with it.
@@ -37,7 +39,7 @@ class Terminal:
         self.say_lines(f"{printable(text)}\n")
 
     def say_lines(self, rendered: str) -> None:
-        """For text that a renderer has made safe."""
+        """Prints text that a renderer has already made safe for a terminal."""
         self.show_status("")
         self._errors.write(_ERRORS, rendered.encode())
 

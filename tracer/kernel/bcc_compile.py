@@ -15,7 +15,8 @@ from typing import Any
 
 def _import_bcc(package: Path) -> Any:
     spec = importlib.util.spec_from_file_location("bcc", package / "__init__.py")
-    assert spec and spec.loader
+    assert spec
+    assert spec.loader
     sys.modules["bcc"] = bcc = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(bcc)
     return bcc

@@ -7,13 +7,13 @@ reader is small enough to know every kind.
 import functools
 import hashlib
 import marshal
-import struct
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 from tracer.cache import cached
 from tracer.errors import MemtraceError
+from tracer.kernel.uapi import BtfHeader
 
 KERNEL_BTF = Path("/sys/kernel/btf/vmlinux")
 
@@ -26,10 +26,13 @@ _LAST_KIND = 19
 
 
 class KernelTypes:
+    """The structs in a kernel's BTF."""
+
     def __init__(self, btf: bytes) -> None:
-        header, types, types_size, names, names_size = struct.unpack_from("<4x5I", btf)
-        self._names = btf[header + names : header + names + names_size]
-        self._words = memoryview(btf)[header + types : header + types + types_size].cast("I")
+        header = BtfHeader.from_buffer_copy(btf)
+        body = memoryview(btf)[header.hdr_len :]
+        self._names = bytes(body[header.str_off :][: header.str_len])
+        self._words = body[header.type_off :][: header.type_len].cast("I")
         # Where each type starts, and the number of each name. A scan needs them at short notice.
         key = hashlib.sha256(btf + Path(__file__).read_bytes()).hexdigest() + sys.version
         index = marshal.loads(cached("btf", key, lambda: marshal.dumps(self._index())))

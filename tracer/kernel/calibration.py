@@ -10,13 +10,12 @@ from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
+from tracer.arch.cpu import EMULATED_FUNCTION, STEPPED_FUNCTION, SYSTEM_CALLS
 from tracer.cache import cached
 from tracer.errors import MemtraceError
 from tracer.kernel.programs import Programs
 from tracer.kernel.uprobes import Uprobe, attach_uprobes, detach_uprobes
 from tracer.libc import libc, memfd_create, system_call
-from tracer.target.call_numbers import SYSTEM_CALLS
-from tracer.target.x86_64 import EMULATED_FUNCTION, STEPPED_FUNCTION
 
 _CALLS, _ROUNDS = 200, 5
 # One function for each experiment, so that all probes attach and detach together.
@@ -32,7 +31,7 @@ class TrapCosts:
 
 
 def trap_costs(programs: Programs) -> TrapCosts:
-    """Measured once a boot."""
+    """Returns what a probe costs on this host. It is measured once after each boot."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text()
     costs = cached("hits", boot, lambda: json.dumps(astuple(measure_traps(programs))).encode())
     return TrapCosts(*json.loads(costs))
@@ -80,7 +79,10 @@ def _probed_functions(programs: Programs) -> Iterator[int]:
 
 
 def _time_calls(function: int) -> float:
-    """lfind calls its comparison once for each element, with no Python in between."""
+    """Times calls of a function.
+
+    lfind calls its comparison once for each element, with no Python in between.
+    """
     count, fastest = ctypes.c_size_t(_CALLS), float("inf")
     for _ in range(_ROUNDS):
         start = time.perf_counter_ns()

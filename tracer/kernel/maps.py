@@ -5,22 +5,20 @@ import ctypes
 import errno
 import mmap
 import os
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from tracer.kernel.syscalls import Command, attributes, bpf
+from tracer.arrays import Records
+from tracer.kernel.bpf import Command, bpf
+from tracer.kernel.uapi import MapBatch, MapCreate, MapElement
 
 PROGRAM_ARRAY = 3
 _PER_CPU_TYPES = (5, 6)
 _RING_BUFFER = 27
 _BATCH_BYTES = 4 * 2**20
-
-Records = NDArray[Any]
 
 
 def _possible_cpus() -> int:
@@ -29,12 +27,21 @@ def _possible_cpus() -> int:
 
 
 class Map:
+    """One BPF map, by its descriptor."""
+
     def __init__(self, name: str, spec: dict[str, int], inner_fd: int = 0) -> None:
         self.capacity = spec["capacity"]
         self._copies = _possible_cpus() if spec["type"] in _PER_CPU_TYPES else 0
         sizes = (0, 0) if spec["type"] == _RING_BUFFER else (spec["key_size"], spec["value_size"])
-        fields = (spec["type"], *sizes, self.capacity, spec["flags"], inner_fd, name.encode()[:15])
-        self.fd = bpf(Command.MAP_CREATE, attributes("6I4x16s", *fields))
+        request = MapCreate(
+            spec["type"],
+            *sizes,
+            self.capacity,
+            spec["flags"],
+            inner_fd,
+            map_name=name.encode()[:15],
+        )
+        self.fd = bpf(Command.MAP_CREATE, request)
 
     def close(self) -> None:
         os.close(self.fd)
@@ -58,17 +65,17 @@ class Map:
     def delete_all(self, keys: Records) -> None:
         keys = np.ascontiguousarray(keys)
         while len(keys):
-            request = attributes("16xQ8xII16x", keys.ctypes.data, len(keys), self.fd)
+            request = MapBatch(keys=keys.ctypes.data, count=len(keys), map_fd=self.fd)
             # The kernel stops at a key that is already gone, and says how far it came.
             with contextlib.suppress(FileNotFoundError):
                 bpf(Command.MAP_DELETE_BATCH, request)
-            keys = keys[struct.unpack_from("I", request, 32)[0] + 1 :]
+            keys = keys[request.count + 1 :]
 
     def memory(self, offset: int, size: int) -> mmap.mmap:
         return mmap.mmap(self.fd, size, offset=offset)
 
     def read_all(self, key_kind: Any, value_kind: Any) -> tuple[Records, Records]:
-        """Every key and value. The values of a per-CPU map have one column a CPU."""
+        """Returns every key and value. The values of a per-CPU map have one column a CPU."""
         keys, values = zip(*self.batches(key_kind, value_kind), strict=True)
         return np.concatenate(keys), np.concatenate(values)
 
@@ -83,16 +90,16 @@ class Map:
             keys = np.empty(room, key_type)
             values = np.empty((room, self._copies) if self._copies else room, value_type)
             places = (start, ctypes.addressof(position), keys.ctypes.data, values.ctypes.data)
-            request = attributes("4QII16x", *places, room, self.fd)
+            request = MapBatch(*places, count=room, map_fd=self.fd)
             try:
                 bpf(Command.MAP_LOOKUP_BATCH, request)
             except OSError as error:
                 if error.errno != errno.ENOENT:
                     raise
                 finished = True
-            count = struct.unpack_from("I", request, 32)[0]
+            count = request.count
             start = ctypes.addressof(position)
             yield keys[:count], values[:count]
 
     def _element(self, command: Command, key: Any, value_address: int) -> None:
-        bpf(command, attributes("I4xQQ", self.fd, ctypes.addressof(key), value_address))
+        bpf(command, MapElement(self.fd, ctypes.addressof(key), value_address))

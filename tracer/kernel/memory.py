@@ -10,11 +10,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tracer.abi import const
+from tracer.arch.cpu import DIRECT_MAP_ALIGNMENT
 from tracer.kernel.btf import running_kernel_types
 from tracer.kernel.programs import TRACEPOINT, Programs
 
-# The direct map, and the array of struct page that describes it, start at multiples of this.
-_MAP_ALIGNMENT = 2**30
 _MAX_GIGABYTES = 2**14
 _MAX_LIST_ITEMS = 1_000_000
 
@@ -25,7 +24,10 @@ class UnknownLayout(OSError):
 
 @functools.cache
 def find_offset(*members: str) -> int | None:
-    """Of the first `type.member` that this kernel has. A type alone gives its size."""
+    """Returns the offset of the first `type.member` that this kernel has.
+
+    A type alone gives its size.
+    """
     types = running_kernel_types()
     found = (
         types.offset(*each.split(".")) if "." in each else types.size(each) for each in members
@@ -40,24 +42,24 @@ def offset(*members: str) -> int:
 
 
 def field(content: bytes, member: str, size: int = 8) -> int:
-    """From a copy of the whole structure."""
+    """Reads one member from a copy of the whole structure."""
     return int.from_bytes(content[offset(member) :][:size], "little")
 
 
 class KernelMemory:
-    """Its programs must include peek.c. Every method raises OSError if it cannot read."""
+    """Its programs must include memory/peek.c. Every method raises OSError if it cannot read."""
 
     def __init__(self, programs: Programs) -> None:
         self._programs = programs
         self._copy = programs.maps["peeked"].memory(0, const.PEEK_BYTES)
         self._known_page: tuple[int, int] | None = None
-        programs.load("ask_bytes", TRACEPOINT)
+        programs.load("query_bytes", TRACEPOINT)
 
     def read(self, address: int, size: int) -> bytes:
         parts = []
         for at in range(address, address + size, const.PEEK_BYTES):
             part = min(const.PEEK_BYTES, address + size - at)
-            if not self._programs.run("ask_bytes", at, part):
+            if not self._programs.run("query_bytes", at, part):
                 raise OSError(errno.EFAULT, "cannot read the kernel's memory")
             parts.append(self._copy[:part])
         return b"".join(parts)
@@ -75,12 +77,12 @@ class KernelMemory:
         return address
 
     def task(self, folder: Path) -> int:
-        if not self._programs.ask("ask_task_address", folder, 0):
+        if not self._programs.query("query_task_address", folder, 0):
             raise ProcessLookupError(folder)
         return int.from_bytes(self._copy[:8], "little")
 
     def links(self, head: int) -> Iterator[int]:
-        """Of a ring whose links start with `next`."""
+        """Yields the address of each link of a circular list whose links start with `next`."""
         link = head
         for _ in range(_MAX_LIST_ITEMS):
             if (link := self.words(link, 1)[0]) == head:
@@ -99,11 +101,11 @@ class KernelMemory:
         """
         mm = self.follow(self.task(Path("/proc/self")), "task_struct.mm")
         table, size = self.follow(mm, "mm_struct.pgd"), offset("page")
-        stride = _MAP_ALIGNMENT // mmap.PAGESIZE * size
-        first = near - near % stride + table % _MAP_ALIGNMENT // mmap.PAGESIZE * size
+        stride = DIRECT_MAP_ALIGNMENT // mmap.PAGESIZE * size
+        first = near - near % stride + table % DIRECT_MAP_ALIGNMENT // mmap.PAGESIZE * size
         for distance, sign in itertools.product(range(_MAX_GIGABYTES), (1, -1)):
             page = first + sign * distance * stride
-            is_mapped = self._programs.run("ask_bytes", page, size)
+            is_mapped = self._programs.run("query_bytes", page, size)
             if is_mapped and mm in memoryview(self._copy[:size]).cast("Q"):
                 return page, table
         raise UnknownLayout("page")

@@ -6,9 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tracer.abi import struct
+from tracer.arch.cpu import PAGE_TABLE_SYMBOLS
+from tracer.arrays import Span
 from tracer.kernel.programs import Programs
 from tracer.kernel.symbols import kernel_addresses
-from tracer.target.memory import Span
 
 STEP_BYTES = 2**30
 
@@ -16,7 +17,7 @@ STEP_BYTES = 2**30
 def populated_spans(folder: Path, start: int, end: int) -> Iterator[Span]:
     """The parts that may have pages. That is all of it if the kernel hides its symbols."""
     while start < end:
-        empty_bits = _programs().ask("ask_emptiness", folder, start)
+        empty_bits = _programs().query("query_emptiness", folder, start)
         following = min(end, (start | (2**empty_bits if empty_bits else STEP_BYTES) - 1) + 1)
         if not empty_bits:
             yield start, following
@@ -25,12 +26,14 @@ def populated_spans(folder: Path, start: int, end: int) -> Iterator[Span]:
 
 @functools.cache
 def _programs() -> Programs:
-    programs, key = Programs(["page_tables.c"]), ctypes.c_uint32(0)
-    names = (name for name, _ in struct.page_table_symbols._fields_)
-    symbols = struct.page_table_symbols(**kernel_addresses(names))
+    programs, key = Programs(["memory/page_tables.c"]), ctypes.c_uint32(0)
+    found = kernel_addresses(PAGE_TABLE_SYMBOLS)
+    symbols = struct.page_table_symbols(tuple(found.get(name, 0) for name in PAGE_TABLE_SYMBOLS))
     programs.maps["page_table_symbols"].set(key, symbols)
     # Under some hypervisors, the tables hold addresses of another kind.
     own = Path("/proc/self")
-    if any(programs.ask("ask_emptiness", own, at) for at in (id(None), ctypes.addressof(symbols))):
+    if any(
+        programs.query("query_emptiness", own, at) for at in (id(None), ctypes.addressof(symbols))
+    ):
         programs.maps["page_table_symbols"].set(key, struct.page_table_symbols())
     return programs

@@ -7,20 +7,26 @@ import contextlib
 import ctypes
 import errno
 import os
-import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tracer.errors import MemtraceError, is_out_of_descriptors
+from tracer.kernel.bpf import Command, bpf
 from tracer.kernel.compiler import compile_files
 from tracer.kernel.maps import PROGRAM_ARRAY, Map
-from tracer.kernel.syscalls import Command, attributes, bpf
+from tracer.kernel.uapi import (
+    InfoRequest,
+    Instruction,
+    ProgramInfo,
+    ProgramLoad,
+    ProgramRun,
+    RawTracepoint,
+)
 
 _LOAD_MAP_OPCODE, _PSEUDO_MAP_FD = 0x18, 1
 _VERIFIER_LOG_BYTES = 2**24
-_RECURSION_MISSES_OFFSET = 208
 # The programs in each array of tail calls. The unwinder's are in the order of `enum stage`.
 _TAIL_CALLS = {"stages": ("walk_frames", "defer_walk", "walked"), "chains": ("free_chain",)}
 # The kernel lends its memory-reading helpers only to programs that declare this.
@@ -62,7 +68,7 @@ class Programs:
         self._owned.close()
 
     def create_map(self, name: str, capacity: int | None = None) -> Map:
-        """Another map like the one of that name. `more_X` is an array of maps like `X`."""
+        """Creates another map like the one of that name. `more_X` is an array of maps like `X`."""
         spec = self._specs[name] | ({"capacity": capacity} if capacity else {})
         try:
             created = Map(name, spec, self.maps[name[5:]].fd if name.startswith("more_") else 0)
@@ -81,7 +87,7 @@ class Programs:
 
     def attach_tracepoint(self, tracepoint: str, name: str) -> None:
         text = ctypes.create_string_buffer(tracepoint.encode())
-        request = attributes("QI", ctypes.addressof(text), self.load(name, TRACEPOINT))
+        request = RawTracepoint(ctypes.addressof(text), self.load(name, TRACEPOINT))
         try:
             self._links.append(bpf(Command.RAW_TRACEPOINT_OPEN, request))
         except FileNotFoundError:
@@ -97,13 +103,16 @@ class Programs:
     def run(self, name: str, *arguments: int) -> int:
         """Runs a program once, in this thread's context."""
         context = (ctypes.c_uint64 * 2)(*arguments)
-        fields = (self.load(name, TRACEPOINT), ctypes.sizeof(context), ctypes.addressof(context))
-        request = attributes("I36xI4xQ", *fields)
+        request = ProgramRun(
+            self.load(name, TRACEPOINT),
+            ctx_size_in=ctypes.sizeof(context),
+            ctx_in=ctypes.addressof(context),
+        )
         bpf(Command.PROG_TEST_RUN, request)
-        return int(struct.unpack_from("I", request, 4)[0])
+        return int(request.retval)
 
-    def ask(self, name: str, folder: Path, argument: int) -> int:
-        """Runs a program that asks about the task with that folder in /proc."""
+    def query(self, name: str, folder: Path, argument: int) -> int:
+        """Runs a program that returns a fact about the task with that folder in /proc."""
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
         try:
             return self.run(name, descriptor, argument)
@@ -114,10 +123,10 @@ class Programs:
         """How often the kernel skipped a program because it was running on that CPU already."""
         total = 0
         for program in self._loaded.values():
-            info = ctypes.create_string_buffer(_RECURSION_MISSES_OFFSET + 8)
-            request = attributes("IIQ", program, len(info), ctypes.addressof(info))
+            info = ProgramInfo()
+            request = InfoRequest(program, ctypes.sizeof(info), ctypes.addressof(info))
             bpf(Command.OBJ_GET_INFO_BY_FD, request)
-            total += struct.unpack_from("Q", info, _RECURSION_MISSES_OFFSET)[0]
+            total += info.recursion_misses
         return total
 
     def _own(self, descriptor: int) -> int:
@@ -137,9 +146,9 @@ class Programs:
         code = bytearray.fromhex(self._code[name])
         for at in range(0, len(code), 8):
             if code[at] == _LOAD_MAP_OPCODE and code[at + 1] >> 4 == _PSEUDO_MAP_FD:
-                used = names[struct.unpack_from("i", code, at + 4)[0]]
-                target = self.maps.get(used) or self._tail_calls_of(used, hook)
-                struct.pack_into("i", code, at + 4, target.fd)
+                instruction = Instruction.from_buffer(code, at)
+                used = names[instruction.imm]
+                instruction.imm = (self.maps.get(used) or self._tail_calls_of(used, hook)).fd
         return code
 
 
@@ -149,9 +158,15 @@ def _load(name: str, hook: Hook, code: bytearray) -> int:
     def attempt(log: Any = None) -> int:
         logging = (1, len(log), ctypes.addressof(log)) if log else (0, 0, 0)
         places = (ctypes.addressof(instructions), ctypes.addressof(_LICENSE))
-        label = f"mt_{name}".encode()[:15]
-        fields = (hook.program_type, len(code) // 8, *places, *logging, label, hook.attach_type)
-        return bpf(Command.PROG_LOAD, attributes("IIQQIIQ8x16s4xI", *fields))
+        request = ProgramLoad(
+            hook.program_type,
+            len(code) // 8,
+            *places,
+            *logging,
+            prog_name=f"mt_{name}".encode()[:15],
+            expected_attach_type=hook.attach_type,
+        )
+        return bpf(Command.PROG_LOAD, request)
 
     while True:
         try:

@@ -1,5 +1,6 @@
 """What a host needs before anything can be traced, each with its remedy."""
 
+import contextlib
 import os
 import platform
 import re
@@ -8,10 +9,10 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from tracer.arch.cpu import MACHINE, MACHINE_NAME
 from tracer.binary.dwarf import load_library
 from tracer.errors import MemtraceError
 from tracer.kernel.btf import KERNEL_BTF
-from tracer.target.process import check_proc
 
 _BCC_PLACES = (
     "usr/lib/python3/dist-packages",
@@ -37,13 +38,23 @@ def find_bcc() -> Path:
     )
 
 
+def check_proc() -> str:
+    with contextlib.suppress(OSError):
+        if Path("/proc/self").readlink().name == str(os.getpid()):
+            return "/proc shows memtrace's own PID namespace"
+    raise MemtraceError(
+        "/proc does not belong to memtrace's PID namespace, so its pids would be the wrong ones.",
+        "Mount one that does: add `--mount-proc` to unshare, or `-m` to nsenter.",
+    )
+
+
 def _check_machine() -> str:
-    if platform.machine() != "x86_64":
+    if platform.machine() != MACHINE:
         raise MemtraceError(
-            f"memtrace traces only on x86-64, and this is {platform.machine()}.",
+            f"memtrace traces only on {MACHINE_NAME}, and this is {platform.machine()}.",
             "Use bcc's memleak or strace on this host.",
         )
-    return f"Linux {platform.release()} on x86-64"
+    return f"Linux {platform.release()} on {MACHINE_NAME}"
 
 
 def _check_privileges() -> str:

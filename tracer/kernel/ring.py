@@ -22,6 +22,8 @@ _length_at = struct.Struct("I").unpack_from
 
 
 class Ring:
+    """The reader of a BPF ring buffer."""
+
     def __init__(self, ring: Map) -> None:
         self._map = ring
         self._consumer = ring.memory(0, mmap.PAGESIZE)
@@ -85,7 +87,7 @@ class Ring:
             return self._read_position[0] != first
 
     def _next_chunk(self, written: int) -> bytes:
-        """Whole records, up to the first that is still being written."""
+        """Takes whole records, up to the first that is still being written."""
         capacity, words = self._map.capacity, self._words
         start = end = self._read_position[0]
         limit = min(written, start + _CHUNK_BYTES)

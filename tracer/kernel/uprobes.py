@@ -11,15 +11,18 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from tracer.kernel.bpf import Command, bpf, link_perf_event, perf_event_open
 from tracer.kernel.programs import MULTI_UPROBE, PERF_UPROBE, Programs
 from tracer.kernel.requirements import UPROBE_SOURCE
-from tracer.kernel.syscalls import Command, attributes, bpf, link_perf_event, perf_event_open
+from tracer.kernel.uapi import UprobeMulti, UprobeMultiLink
 
 _MAX_CLOSING_THREADS = 32
 
 
 @dataclass(frozen=True)
 class Uprobe:
+    """A place in a file to probe, and the value that the BPF program gets there."""
+
     offset: int
     cookie: int = 0
 
@@ -63,7 +66,7 @@ def detach_uprobes(links: Sequence[int]) -> None:
 def _has_multi_links(program: int) -> bool:
     """Whether uprobe_multi links exist and fire in every thread of a process.
 
-    A folder cannot be probed, so neither attempt attaches anything. The change that mended the
+    A folder cannot be probed, so neither attempt attaches anything. The change that fixed the
     thread filter also began to refuse a negative pid, before it looks at the path.
     """
     folder = ctypes.create_string_buffer(b"/")
@@ -79,6 +82,8 @@ def _has_multi_links(program: int) -> bool:
 def _link_many(program: int, path: int, probes: Sequence[Uprobe], pid: int) -> int:
     offsets = (ctypes.c_uint64 * len(probes))(*(probe.offset for probe in probes))
     cookies = (ctypes.c_uint64 * len(probes))(*(probe.cookie for probe in probes))
-    places = (path, ctypes.addressof(offsets), ctypes.addressof(cookies))
-    fields = (program, MULTI_UPROBE.attach_type, *places, len(probes), pid)
-    return bpf(Command.LINK_CREATE, attributes("I4xI4xQQ8xQI4xi4x", *fields))
+    places = UprobeMulti(
+        path, ctypes.addressof(offsets), cookies=ctypes.addressof(cookies), cnt=len(probes), pid=pid
+    )
+    request = UprobeMultiLink(program, attach_type=MULTI_UPROBE.attach_type, uprobe_multi=places)
+    return bpf(Command.LINK_CREATE, request)

@@ -5,22 +5,23 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 
-from tracer.capture.blame import own_frame_index
-from tracer.capture.calls import Call, CallsCapture, CallTotal, DoubleClose
-from tracer.capture.run import Run
-from tracer.capture.stacks import Stack
-from tracer.render.stack_text import describe_frame, stack_lines
-from tracer.render.text import (
-    document,
-    facts,
-    join_words,
-    paragraph,
-    printable,
-    run_facts,
-    subject_of,
-    table,
-    wrapped,
+from tracer.analysis.blame import own_frame_index
+from tracer.capture.model.run import Run
+from tracer.capture.model.stacks import Stack
+from tracer.capture.model.syscalls import Call, CallsCapture, CallTotal, DoubleClose
+from tracer.render.run_facts import run_facts, subject_of
+from tracer.render.sections import (
+    Facts,
+    Item,
+    Listing,
+    Paragraph,
+    Report,
+    Section,
+    Table,
+    TitledStack,
 )
+from tracer.render.stack_text import describe_frame, stack_lines
+from tracer.render.text import document, join_words, printable
 from tracer.render.view import View
 from tracer.units import counted, format_duration
 
@@ -28,7 +29,7 @@ _MAX_WAITING_SHOWN = 20
 
 
 def stream_text(capture: CallsCapture) -> str:
-    """One line a call, however long, so that grep finds it whole."""
+    """Returns one line for each call, however long, so that grep finds it whole."""
     started, lines = capture.run.started, []
     stacks: dict[int, str] = {}
     for call in capture.calls:
@@ -42,25 +43,19 @@ def stream_text(capture: CallsCapture) -> str:
     return "".join(lines)
 
 
-def calls_report(capture: CallsCapture, view: View) -> str:
+def calls_report(capture: CallsCapture, view: View) -> Report:
     rows = run_facts(capture.run)
     if view.calls and capture.calls_not_kept:
         rows.append(("Not kept", f"the last {counted(capture.calls_not_kept, 'call')}"))
-    summary = document(
-        [
-            paragraph(_headline(capture)),
-            facts(rows),
-            _summary(capture.totals) if view.summary else [],
-            *(
-                lines
-                for each in capture.double_closes
-                for lines in _double_close(capture.run, each)
-            ),
-            _waiting(capture.waiting),
-            paragraph(f"Next: {_advice(capture, view)}"),
-        ]
-    )
-    return f"{stream_text(capture)}\n{summary}" if view.calls and capture.calls else summary
+    sections: list[Section] = [Facts(rows)]
+    if view.summary and capture.totals:
+        sections.append(_summary(capture.totals))
+    for close in capture.double_closes:
+        sections += _double_close(capture.run, close)
+    if capture.waiting:
+        sections.append(_waiting(capture.waiting))
+    stream = stream_text(capture) if view.calls else ""
+    return Report(_headline(capture), sections, _advice(capture, view), stream=stream)
 
 
 @functools.lru_cache(maxsize=4)
@@ -79,7 +74,7 @@ def _headline(capture: CallsCapture) -> str:
     return text
 
 
-def _summary(totals: Sequence[CallTotal]) -> list[str]:
+def _summary(totals: Sequence[CallTotal]) -> Table:
     by_name = defaultdict(list)
     for total in totals:
         by_name[total.name].append(total)
@@ -91,10 +86,10 @@ def _summary(totals: Sequence[CallTotal]) -> list[str]:
         times = (format_duration(seconds), format_duration(seconds / (count or 1)))
         rows.append((name, f"{count:,}", *times, errors[0]))
         rows += [("", "", "", "", error) for error in errors[1:]]
-    return table([("call", "count", "time", "each", "errors"), *rows], "<>>><") if rows else []
+    return Table([("call", "count", "time", "each", "errors"), *rows], "<>>><")
 
 
-def _double_close(run: Run, close: DoubleClose) -> list[list[str]]:
+def _double_close(run: Run, close: DoubleClose) -> list[Section]:
     numbers = [str(each) for each in close.descriptors]
     which = (
         f"Descriptor {numbers[0]} was"
@@ -102,25 +97,21 @@ def _double_close(run: Run, close: DoubleClose) -> list[list[str]]:
         else f"Descriptors {join_words(numbers)} were"
     )
     return [
-        paragraph(
+        Paragraph(
             f"{which} closed twice in {run.process(close.pid)}, {counted(close.count, 'time')}. "
-            "The "
-            "second close failed with EBADF. Had the number been reused in between, it would "
+            "The second close failed with EBADF. Had the number been reused in between, it would "
             "have closed another file."
         ),
-        ["  First closed by", *stack_lines(close.first, "    ")],
-        ["  Closed again by", *stack_lines(close.second, "    ")],
+        TitledStack("First closed by", close.first),
+        TitledStack("Closed again by", close.second),
     ]
 
 
-def _waiting(calls: Sequence[Call]) -> list[str]:
-    lines = ["  Still waiting at the end"] if calls else []
-    for call in calls[:_MAX_WAITING_SHOWN]:
-        lines += wrapped(f"{call.tid:<7} {call.text}", "    ")
-        lines += stack_lines(call.stack, " " * 8) if call.stack else []
-    if len(calls) > _MAX_WAITING_SHOWN:
-        lines.append(f"    ... and {counted(len(calls) - _MAX_WAITING_SHOWN, 'more thread')}")
-    return lines
+def _waiting(calls: Sequence[Call]) -> Listing:
+    items = [Item(f"{call.tid:<7} {call.text}", call.stack) for call in calls[:_MAX_WAITING_SHOWN]]
+    if len(calls) > len(items):
+        items.append(Item(f"... and {counted(len(calls) - len(items), 'more thread')}"))
+    return Listing("Still waiting at the end", items)
 
 
 def _caller(stack: Stack) -> str:

@@ -3,6 +3,8 @@
 import html
 from collections.abc import Sequence
 
+from tracer.capture.model.heap import HeapCapture
+from tracer.capture.model.rss import RssCapture
 from tracer.render.text import clip
 from tracer.units import format_duration, format_size
 
@@ -41,3 +43,18 @@ def chart(lines: Sequence[Line]) -> str:
         legend.append(f'<span class="key line{index}">{html.escape(clip(name, 60))}</span>')
     image = f'<svg class="chart" role="img" viewBox="0 0 {_WIDTH} {_HEIGHT}">{"".join(parts)}</svg>'
     return f'<p class="legend">{" ".join(legend)}</p>{image}'
+
+
+def heap_lines(capture: HeapCapture) -> list[Line]:
+    lines: list[Line] = []
+    for activity in capture.activity:
+        process, history = capture.run.process(activity.pid), activity.history
+        times = [each.time for each in history]
+        lines.append((f"RSS of {process}", times, [each.resident.rss for each in history]))
+        lines.append(("its traced heap", times, [each.heap_bytes for each in history]))
+    return lines
+
+
+def rss_lines(capture: RssCapture) -> list[Line]:
+    by_growth = sorted(capture.footprints, key=lambda each: each.rss[0] - each.rss[-1])
+    return [(f"RSS of {each.name} ({each.pid})", each.times, each.rss) for each in by_growth]

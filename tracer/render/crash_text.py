@@ -1,20 +1,18 @@
 """The report of `forkcrash`, as text."""
 
-from tracer.capture.blame import fork_handler_index, implicated_module, own_frame_index
-from tracer.capture.children import Crash, ForksCapture, Spin
-from tracer.capture.stacks import NOT_CODE
+from collections.abc import Iterator, Sequence
+
+from tracer.analysis.blame import fork_handler_index, implicated_module, own_frame_index
+from tracer.capture.model.children import Crash, CrashKind, ForksCapture, Phase, Spin
+from tracer.capture.model.stacks import NOT_CODE
 from tracer.render.process_text import describe_fault, fork_section, marked_stack
+from tracer.render.run_facts import run_facts, subject_of
+from tracer.render.sections import Facts, Item, Listing, Pair, Paragraph, Report, Section
 from tracer.render.spin_text import describe_loop, spin_advice, spin_evidence
 from tracer.render.stack_text import describe_frame
-from tracer.render.text import (
-    document,
-    facts,
-    join_words,
-    paragraph,
-    run_facts,
-    subject_of,
-    wrapped,
-)
+from tracer.render.text import join_words
+from tracer.render.text_layout import news_text_of
+from tracer.render.view import View
 from tracer.units import counted, format_duration
 
 _CALLS_SHOWN = 24
@@ -22,49 +20,56 @@ _USUAL_CALLS_SHOWN = 4
 _PIDS_SHOWN = 8
 
 
-def forks_report(capture: ForksCapture) -> str:
+def forks_report(capture: ForksCapture, view: View) -> Report:
     run = capture.run
     forks = sum(family.descendants for family in capture.families)
     seen = f"{counted(forks, 'descendant')} in {format_duration(run.duration)}"
-    rows = facts([("Watched", seen), *run_facts(run)])
+    rows = Facts([("Watched", seen), *run_facts(run)])
     if not capture.crashes:
-        verdict = f"Nothing died or hung in {subject_of(run)} or below it."
         advice = (
             "trace while the failure happens."
             if forks
             else "make the daemon fork, as by giving it a job."
         )
-        return document([paragraph(verdict), rows, paragraph(f"Next: {advice}")])
-    sections = [lines for crash in capture.crashes for lines in crash_sections(capture, crash)]
-    return document([*sections, rows, paragraph(f"Next: {_advice(capture, capture.crashes[0])}")])
+        return Report(f"Nothing died or hung in {subject_of(run)} or below it.", [rows], advice)
+    first, *others = capture.crashes
+    sections = [*_evidence(capture, first), *_crashes(capture, others), rows]
+    return Report(_opening(capture, first), sections, _advice(capture, first))
 
 
-def crash_sections(capture: ForksCapture, crash: Crash) -> list[list[str]]:
-    opening = paragraph(opening_paragraph(capture, crash))
+def forks_news(capture: ForksCapture) -> str:
+    return news_text_of(_crashes(capture, capture.crashes))
+
+
+def _crashes(capture: ForksCapture, crashes: Sequence[Crash]) -> Iterator[Section]:
+    for crash in crashes:
+        yield Paragraph(_opening(capture, crash))
+        yield from _evidence(capture, crash)
+
+
+def _evidence(capture: ForksCapture, crash: Crash) -> list[Section]:
     if spin := _spin_of(capture, crash):
-        return [opening, *spin_evidence(spin)]
+        return spin_evidence(spin)
     title = describe_fault(crash.fault) if crash.fault else "Waiting here"
-    pids = ", ".join(map(str, crash.pids[:_PIDS_SHOWN])) + (
-        ", ..." if crash.count > _PIDS_SHOWN else ""
-    )
-    return [
-        opening,
-        [*wrapped(title, "  "), *marked_stack(crash.stack)],
-        _last_calls(crash),
-        fork_section(crash.birth),
-        [f"  {'Pids' if crash.count > 1 else 'Pid'}: {pids}"] if crash.birth.generation else [],
+    sections = [
+        Pair(marked_stack(title, crash.stack), _last_calls(crash)),
+        *fork_section(crash.ancestry),
     ]
+    if crash.ancestry.generation:
+        pids = ", ".join(map(str, crash.pids[:_PIDS_SHOWN])) + ", ..." * (crash.count > _PIDS_SHOWN)
+        sections.append(Listing(f"{'Pids' if crash.count > 1 else 'Pid'}: {pids}"))
+    return sections
 
 
-def opening_paragraph(capture: ForksCapture, crash: Crash) -> str:
-    birth, they = crash.birth, "They" if crash.count > 1 else "It"
+def _opening(capture: ForksCapture, crash: Crash) -> str:
+    ancestry, they = crash.ancestry, "They" if crash.count > 1 else "It"
     first = f"{_who(capture, crash)} {_what(capture, crash)}"
-    if crash.fault and birth.seconds_after_fork is not None:
-        first += f", {format_duration(birth.seconds_after_fork)} after fork"
+    if crash.fault and ancestry.seconds_after_fork is not None:
+        first += f", {format_duration(ancestry.seconds_after_fork)} after fork"
     sentences = [f"{first}{_where(crash)}."]
-    if birth.generation and not birth.has_execed:
+    if ancestry.generation and not ancestry.has_execed:
         sentences.append(f"{they} never reached exec.")
-    if birth.generation == 1 and birth.fork_stack:
+    if ancestry.generation == 1 and ancestry.fork_stack:
         sentences.append(_survivors(capture, crash))
     if crash.raised_again_as:
         sentences.append(
@@ -80,12 +85,12 @@ def opening_paragraph(capture: ForksCapture, crash: Crash) -> str:
 
 
 def _spin_of(capture: ForksCapture, crash: Crash) -> Spin | None:
-    spins = capture.spins if crash.kind == "spin" else ()
+    spins = capture.spins if crash.kind == CrashKind.SPIN else ()
     return next((spin for spin in spins if spin.pid in crash.pids), None)
 
 
 def _who(capture: ForksCapture, crash: Crash) -> str:
-    if not crash.birth.generation:
+    if not crash.ancestry.generation:
         times = f", in {crash.count:,} of its runs," if crash.count > 1 else ""
         return f"{crash.name} ({crash.pids[0]}) itself{times}"
     families = [family for family in capture.families if family.root in crash.roots]
@@ -93,7 +98,7 @@ def _who(capture: ForksCapture, crash: Crash) -> str:
     parent = str(root) if root else f"process {crash.roots[0]}"
     if len(crash.roots) > 1:
         parent += f" and {counted(len(crash.roots) - 1, 'other target')}"
-    if crash.birth.generation == 1:
+    if crash.ancestry.generation == 1:
         total = counted(sum(family.children for family in families), "child", "children")
     else:
         total = counted(sum(family.descendants for family in families), "descendant")
@@ -121,17 +126,19 @@ def _where(crash: Crash) -> str:
         if module == NOT_CODE:
             return ", calling a fork handler whose code is no longer mapped"
         return f", inside a fork handler of {module}"
-    if not crash.birth.generation:
+    if not crash.ancestry.generation:
         return ""
-    return f", after exec of {crash.name}" if crash.birth.has_execed else ", before exec"
+    return f", after exec of {crash.name}" if crash.ancestry.has_execed else ", before exec"
 
 
 def _survivors(capture: ForksCapture, crash: Crash) -> str:
     """Says nothing if an earlier child failed in another way."""
-    others = (each.birth for each in capture.crashes if each.birth.root == crash.birth.root)
-    if any(each.generation == 1 and each.ordinal < crash.birth.ordinal for each in others):
+    others = (
+        each.ancestry for each in capture.crashes if each.ancestry.root == crash.ancestry.root
+    )
+    if any(each.generation == 1 and each.ordinal < crash.ancestry.ordinal for each in others):
         return ""
-    earlier = crash.birth.ordinal - 1
+    earlier = crash.ancestry.ordinal - 1
     if earlier < 1:
         return "Even the first fork failed."
     return "The first fork survived." if earlier == 1 else f"The first {earlier:,} forks survived."
@@ -152,24 +159,22 @@ def _implication(crash: Crash) -> str:
     return f"{module} is implicated: its handler was running{called}."
 
 
-def _last_calls(crash: Crash) -> list[str]:
+def _last_calls(crash: Crash) -> Listing:
     if not crash.calls:
-        return ["  It made no system calls while it was traced."]
+        return Listing("It made no system calls while it was traced.")
     parting = crash.first_unusual_call
     start = max(0, len(crash.calls) - _CALLS_SHOWN)
-    title = "  Last calls"
+    title = "Last calls"
     if parting is not None:
         start = max(0, parting - _USUAL_CALLS_SHOWN)
     elif crash.healthy_children:
         title += " (healthy children make these too)"
-    lines = [title]
-    if start:
-        lines.append(f"    ... {counted(start, 'earlier call')}, which --json shows")
+    items = [Item(f"... {counted(start, 'earlier call')}, which --json shows")] if start else []
     for index, call in enumerate(crash.calls[start:], start):
         if index == parting:
-            lines.append("    ---- here it parts from what healthy children do ----")
-        lines += wrapped(call, "    ")
-    return lines
+            items.append(Item("---- here it parts from what healthy children do ----"))
+        items.append(Item(call))
+    return Listing(title, items)
 
 
 def _advice(capture: ForksCapture, crash: Crash) -> str:
@@ -181,21 +186,21 @@ def _advice(capture: ForksCapture, crash: Crash) -> str:
             f"find out why {crash.fault.sender.name} sends the signal. The code above is not at "
             "fault."
         )
-    if crash.phase == "atfork" and not module:
+    if crash.phase == Phase.ATFORK and not module:
         return (
             "find the library that registered a fork handler and was then unloaded, and keep it "
             "loaded."
         )
-    if crash.phase == "atfork" and module and module.startswith("libnss_"):
+    if crash.phase == Phase.ATFORK and module and module.startswith("libnss_"):
         return (
-            f"send this report to the maintainers of {module}. Until it is mended, take the module "
+            f"send this report to the maintainers of {module}. Until it is fixed, take the module "
             "out of /etc/nsswitch.conf, or put nscd or sssd in front of it."
         )
     place = "the stack above" if own is None else describe_frame(crash.stack.frames[own])
-    if crash.kind == "hang":
+    if crash.kind == CrashKind.HANG:
         return (
             f"the lock was held when the parent forked. Do not call {place} between fork and exec."
         )
-    if crash.phase == "atfork":
+    if crash.phase == Phase.ATFORK:
         return f"send this report to the maintainers of {module}."
     return f"look at {place}."

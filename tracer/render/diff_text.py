@@ -2,40 +2,43 @@
 
 import math
 
-from tracer.capture.diff import Change, Diff
-from tracer.capture.run import Run
-from tracer.render.stack_text import describe_frame, frame_name, stack_lines
-from tracer.render.text import describe_drops, document, facts, paragraph, subject_of, table
+from tracer.analysis.diff import Change, Diff
+from tracer.capture.model.run import Run
+from tracer.render.run_facts import describe_drops, qualifier_of, subject_of
+from tracer.render.sections import Facts, Paragraph, RankedStack, Report, Section, Table
+from tracer.render.stack_text import describe_frame, frame_name
 from tracer.render.view import View
 from tracer.units import counted, format_change, format_duration, format_size
 
 _LARGEST_SHARE_SHOWN = 10
 
 
-def diff_report(diff: Diff, view: View) -> str:
+def diff_report(diff: Diff, view: View) -> Report:
     callers = diff.by_caller()
     changes = [change for change in diff.changes if diff.amount(change)]
     kinds = [
-        (_amount(diff, diff.between(p.start, p.now)), p.kind, p.name)
+        (_amount(diff, diff.between(p.start, p.now)), p.kind.value, p.name)
         for p in diff.footprints
         if p.start != p.now
     ]
     functions = [(_amount(diff, size), frame_name(change.caller, 76)) for change, size in callers]
-    rest = len(changes) - view.top
-    return document(
-        [
-            paragraph(diff_verdict(diff, callers)),
-            facts(
-                [("Old", _side(diff.old, diff.old_bytes)), ("New", _side(diff.new, diff.new_bytes))]
-            ),
-            table([("change", "memory", "process"), *kinds[: view.top]], "><<") if kinds else [],
-            table([("change", "function"), *functions[: view.top]], "><") if functions else [],
-            *(_entry(diff, rank, change) for rank, change in enumerate(changes[: view.top], 1)),
-            paragraph(f"{counted(rest, 'smaller change')} not shown: raise --top to see more.")
-            if rest > 0
-            else [],
-            paragraph(f"Next: {_advice(diff, callers)}"),
-        ]
+    sections: list[Section] = [
+        Facts([("Old", _side(diff.old, diff.old_bytes)), ("New", _side(diff.new, diff.new_bytes))])
+    ]
+    if kinds:
+        sections.append(Table([("change", "memory", "process"), *kinds[: view.top]], "><<"))
+    if functions:
+        sections.append(Table([("change", "function"), *functions[: view.top]], "><"))
+    sections += (_entry(diff, rank, change) for rank, change in enumerate(changes[: view.top], 1))
+    if (rest := len(changes) - view.top) > 0:
+        sections.append(
+            Paragraph(f"{counted(rest, 'smaller change')} not shown: raise --top to see more.")
+        )
+    return Report(
+        diff_verdict(diff, callers),
+        sections,
+        _advice(diff, callers),
+        qualifier_of(diff.old, diff.new),
     )
 
 
@@ -82,15 +85,12 @@ def _side(run: Run, size: int) -> str:
     return text + (f"; it dropped {describe_drops(run.dropped)}" if run.dropped else "")
 
 
-def _entry(diff: Diff, rank: int, change: Change) -> list[str]:
+def _entry(diff: Diff, rank: int, change: Change) -> RankedStack:
     each = " a unit" if diff.per else ""
     title = f"{_amount(diff, diff.amount(change))}{each} from {describe_frame(change.caller)}"
     sizes = f"{format_size(change.old_bytes)} to {format_size(change.new_bytes)}"
-    return [
-        *paragraph(title, "    ", f"{rank:2}. "),
-        f"    {sizes}, {change.old_count:,} to {counted(change.new_count, 'block')}",
-        *stack_lines(change.holder.stack, " " * 6),
-    ]
+    details = f"{sizes}, {change.old_count:,} to {counted(change.new_count, 'block')}"
+    return RankedStack(rank, title, details, change.holder.stack)
 
 
 def _advice(diff: Diff, callers: list[tuple[Change, float]]) -> str:

@@ -3,20 +3,21 @@
 import re
 from collections.abc import Iterator
 
-from tracer.capture.children import ForksCapture
-from tracer.capture.codec import frames_in
-from tracer.capture.findings import Capture
-from tracer.capture.rss import RssCapture
-from tracer.render.text import facts, printable
+from tracer.capture.format.codec import frames_in
+from tracer.capture.model.children import ForksCapture
+from tracer.capture.model.rss import RssCapture
+from tracer.capture.model.run import Capture
+from tracer.render.sections import Facts
+from tracer.render.text import printable
 
 _WORD = re.compile(r"[^\s\"<>,]+")
 # In a call: a string, or what a descriptor refers to.
 _TEXT = re.compile(r'"((?:[^"\\]|\\.)*)"|\d<(.*?[^-])>')
 
 
-def disclosure(capture: Capture, report: str) -> list[str]:
+def disclosure(capture: Capture, report: str) -> Facts | None:
     if not capture.run.host.name:
-        return []
+        return None
     shown = set(_WORD.findall(report))
     hidden = [
         name
@@ -24,7 +25,7 @@ def disclosure(capture: Capture, report: str) -> list[str]:
         if not set(_WORD.findall(printable(name))) <= shown
     ]
     names = "".join(f", {name}" for name in hidden)
-    return facts([("Also saved", f"the host's name {capture.run.host.name}{names}")])
+    return Facts([("Also saved", f"the host's name {capture.run.host.name}{names}")])
 
 
 def _names(capture: Capture) -> Iterator[str]:

@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 
-from tracer.capture.callers import caller_index
-from tracer.capture.heap import HeapActivity, HeapCapture, Holder, Peak, Scan
+from tracer.analysis.callers import caller_index
+from tracer.capture.model.heap import HeapActivity, HeapCapture, Holder, Peak, Scan, Source
+from tracer.render.caveat_words import describe_caveat
+from tracer.render.run_facts import run_facts
+from tracer.render.sections import Row
 from tracer.render.stack_text import describe_frame
-from tracer.render.text import join_words, run_facts
+from tracer.render.text import join_words
+from tracer.render.words import describe_allocators, describe_ending
 from tracer.units import counted, format_change, format_duration, format_size
 
-Facts = list[tuple[str, str]]
-_UNITS = {"mmap": "range", "faults": "page", "go": "object"}
+_UNITS = {Source.MMAP: "range", Source.FAULTS: "page", Source.GO: "object"}
 # A peak is worth a mention if it is this much above the end.
 _NOTABLE_PEAK = 1.1
 _DOUBTS_SHOWN = 3
@@ -31,15 +34,19 @@ def caller_of(holder: Holder) -> str:
     )
 
 
-def process_facts(capture: HeapCapture, activity: HeapActivity, holders: Sequence[Holder]) -> Facts:
+def process_facts(
+    capture: HeapCapture, activity: HeapActivity, holders: Sequence[Holder]
+) -> list[Row]:
     process, share = (
         capture.run.process(activity.pid),
         activity.cost_seconds / (capture.run.duration or 1),
     )
-    ending = "called exec" if activity.before_exec else process.ending
+    ending = process.ending and describe_ending(process.ending)
+    if activity.before_exec:
+        ending = "called exec"
     when = "" if activity.ended_at is None else f" after {format_duration(activity.ended_at)}"
     rows = [("Process", f"{process} {ending}{when}")] if ending else []
-    rows.append(("Allocator", activity.allocator))
+    rows.append(("Allocator", describe_allocators(activity.allocators)))
     if activity.allocations is not None and activity.frees is not None:
         calls = f"{counted(activity.allocations, 'allocation')}, {counted(activity.frees, 'free')}"
         rows.append(("Calls", calls + (" reached the probes" if capture.sample else "")))
@@ -53,9 +60,9 @@ def process_facts(capture: HeapCapture, activity: HeapActivity, holders: Sequenc
     if activity.scan:
         rows.append(("Scan", _scan(activity.scan)))
     elif activity.not_scanned:
-        rows.append(("Scan", f"none, because {activity.not_scanned}"))
-    rows += [("Not seen", each) for each in activity.unseen]
-    held = activity.young_bytes + sum(each.bytes for each in holders if each.source != "mmap")
+        rows.append(("Scan", f"none, because {describe_caveat(activity.not_scanned)}"))
+    rows += [("Not seen", describe_caveat(each)) for each in activity.unseen]
+    held = activity.young_bytes + sum(each.bytes for each in holders if each.source != Source.MMAP)
     if activity.peak:
         rows.append(("Peak", _peak(activity.peak, held)))
     if len(activity.history) > 1:
@@ -68,7 +75,7 @@ def process_facts(capture: HeapCapture, activity: HeapActivity, holders: Sequenc
     return rows
 
 
-def shared_facts(capture: HeapCapture) -> Facts:
+def shared_facts(capture: HeapCapture) -> list[Row]:
     rows = [("Sampled", f"once in {format_size(capture.sample)} allocated, on average")] * bool(
         capture.sample
     )
@@ -97,7 +104,7 @@ def _scan(scan: Scan) -> str:
     if scan.is_lower_bound:
         text += ". Lost bytes are a lower bound: stale pointers could not be told from live ones"
     if scan.doubts:
-        doubts = join_words(scan.doubts[:_DOUBTS_SHOWN])
+        doubts = join_words([describe_caveat(each) for each in scan.doubts[:_DOUBTS_SHOWN]])
         text += f". Blocks with no pointer are not called lost, because {doubts}"
     return text
 

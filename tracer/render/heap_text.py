@@ -3,19 +3,20 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from tracer.capture.callers import caller_index
-from tracer.capture.heap import HeapCapture, Holder
+from tracer.analysis.callers import caller_index
+from tracer.capture.model.heap import HeapCapture, Holder, Source
 from tracer.render.heap_facts import amount, blocks, caller_of, process_facts, shared_facts
 from tracer.render.heap_verdict import advice, verdict
-from tracer.render.stack_text import frame_name, stack_lines
-from tracer.render.text import document, facts, paragraph
+from tracer.render.sections import Facts, Paragraph, RankedStack, Report, Section
+from tracer.render.stack_text import frame_name
 from tracer.render.view import View, ranked
+from tracer.render.words import describe_root
 from tracer.units import counted, format_change, format_size
 
 _MAPPINGS_SHOWN = 3
 
 
-def heap_report(capture: HeapCapture, view: View) -> str:
+def heap_report(capture: HeapCapture, view: View) -> Report:
     holders = ranked(capture.holders, view)
     by_pid: dict[tuple[int, int | None], list[Holder]] = defaultdict(list)
     for holder in holders:
@@ -26,34 +27,36 @@ def heap_report(capture: HeapCapture, view: View) -> str:
         capture.activity, key=lambda each: order.get((each.pid, each.before_exec), len(order))
     )
 
-    sections = [paragraph(verdict(capture, holders))]
+    sections: list[Section] = []
     is_single = len(activities) == 1
     if not is_single:
-        sections.append(facts(shared_facts(capture)))
+        sections.append(Facts(shared_facts(capture)))
     for activity in activities:
         own = by_pid[activity.pid, activity.before_exec]
         rows = process_facts(capture, activity, own)
         part = f", before exec {activity.before_exec}" if activity.before_exec else ""
         if is_single:
-            sections.append(facts([*rows, *shared_facts(capture)]))
+            sections.append(Facts([*rows, *shared_facts(capture)]))
         else:
-            sections.append([f"== {capture.run.process(activity.pid)}{part} ==", *facts(rows)])
-        sections += holder_entries([each for each in own if each.source != "mmap"], view.top)
-        if mappings := [each for each in own if each.source == "mmap"]:
-            sections.append(["Anonymous mappings, apart from the heap, by what is resident:"])
+            sections.append(Facts(rows, f"{capture.run.process(activity.pid)}{part}"))
+        sections += holder_entries([each for each in own if each.source != Source.MMAP], view.top)
+        if mappings := [each for each in own if each.source == Source.MMAP]:
+            sections.append(
+                Paragraph("Anonymous mappings, apart from the heap, by what is resident:")
+            )
             sections += holder_entries(mappings, min(view.top, max(_MAPPINGS_SHOWN, view.top // 3)))
-    return document([*sections, paragraph(f"Next: {advice(capture, holders)}")])
+    return Report(verdict(capture, holders), sections, advice(capture, holders))
 
 
-def holder_entries(holders: Sequence[Holder], top: int) -> list[list[str]]:
-    sections = [_entry(rank, holder) for rank, holder in enumerate(holders[:top], 1)]
+def holder_entries(holders: Sequence[Holder], top: int) -> list[Section]:
+    sections: list[Section] = [_entry(rank, holder) for rank, holder in enumerate(holders[:top], 1)]
     if rest := holders[top:]:
         left_out = f"{counted(len(rest), 'smaller stack')} with {amount(rest)}"
-        sections.append(paragraph(f"{left_out} not shown: raise --top to see more."))
+        sections.append(Paragraph(f"{left_out} not shown: raise --top to see more."))
     return sections
 
 
-def _entry(rank: int, holder: Holder) -> list[str]:
+def _entry(rank: int, holder: Holder) -> RankedStack:
     frames, caller = holder.stack.frames, caller_index(holder.stack)
     title = f"{holder.verdict.upper()}  {amount([holder])}"
     if holder.lost_count:
@@ -62,15 +65,11 @@ def _entry(rank: int, holder: Holder) -> list[str]:
         title += f" from {caller_of(holder)}"
     if through := frame_name(frames[caller - 1], 40) if caller else _function(holder.allocated_by):
         title += f", by {through}"
-    lines = paragraph(title, "    ", f"{rank:2}. ")
-    if details := _details(holder):
-        lines += paragraph(" ".join(details), "    ")
-    lines += stack_lines(holder.stack, " " * 6)
-    lines += [
-        f"    block {block.address:#x}: {counted(block.size, 'byte')}, {block.age:.1f} s old"
+    listed = [
+        f"block {block.address:#x}: {counted(block.size, 'byte')}, {block.age:.1f} s old"
         for block in holder.blocks
     ]
-    return lines
+    return RankedStack(rank, title, " ".join(_details(holder)), holder.stack, listed)
 
 
 def _function(symbol: str | None) -> str | None:
@@ -96,11 +95,10 @@ def _details(holder: Holder) -> list[str]:
         details.append(f"No pointer was found to {unproven}.")
     if holder.bytes_per_hour:
         details.append(f"It grows by {format_size(holder.bytes_per_hour)} an hour.")
+    root = holder.held_by and describe_root(holder.held_by)
     if holder.lost_count and holder.lost_count < holder.count:
         kept = blocks(holder.bytes - (holder.lost_bytes or 0), holder.count - holder.lost_count)
-        details.append(
-            f"Another {kept} is kept{f' by {holder.held_by}' if holder.held_by else ''}."
-        )
-    elif holder.held_by:
-        details.append(f"Kept by {holder.held_by}.")
+        details.append(f"Another {kept} is kept{f' by {root}' if root else ''}.")
+    elif root:
+        details.append(f"Kept by {root}.")
     return details

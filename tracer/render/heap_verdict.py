@@ -3,17 +3,20 @@
 import re
 from collections.abc import Sequence
 
-from tracer.capture.heap import SCAN_INTERRUPTED, HeapCapture, Holder
-from tracer.capture.trend import LEAST_SECONDS_FOR_VERDICT
+from tracer.analysis.trend import LEAST_SECONDS_FOR_VERDICT
+from tracer.capture.model.caveats import Caveat, CaveatKind
+from tracer.capture.model.heap import HeapCapture, Holder, Source, Verdict
+from tracer.render.caveat_words import describe_caveat
 from tracer.render.heap_facts import amount, blocks, caller_of
-from tracer.render.text import endings, subject_of
+from tracer.render.run_facts import endings, subject_of
+from tracer.render.words import describe_root
 from tracer.units import counted, format_duration, format_size
 
 
 def verdict(capture: HeapCapture, holders: Sequence[Holder]) -> str:
     problems = [
         f"The Go heap of {capture.run.process(each.pid)} cannot be read, because "
-        f"{each.go_problem}. "
+        f"{describe_caveat(each.go_problem)}. "
         "What follows is its C heap alone."
         for each in capture.activity
         if each.go_problem
@@ -23,15 +26,15 @@ def verdict(capture: HeapCapture, holders: Sequence[Holder]) -> str:
         problems.insert(
             0, f"Tracing was cut short after {span}, because it slowed the target down too much."
         )
-    if any(each.not_scanned == SCAN_INTERRUPTED for each in capture.activity):
+    if any(each.not_scanned == Caveat(CaveatKind.SCAN_INTERRUPTED) for each in capture.activity):
         problems.append("The scan for lost memory was interrupted.")
     if unseen := [reason for each in capture.activity for reason in each.unseen]:
-        problems.append(f"This report is incomplete, because {unseen[0]}.")
+        problems.append(f"This report is incomplete, because {describe_caveat(unseen[0])}.")
     findings = _findings(capture, holders)
     # A process's name keeps its case.
     findings = re.sub(r"^the (?=\d+ processes)", "The ", findings)
     sentences = [*problems, findings, *endings(capture.run)]
-    if freed := [each for each in holders if each.before_exec and each.source != "mmap"]:
+    if freed := [each for each in holders if each.before_exec and each.source != Source.MMAP]:
         who = capture.run.process(freed[0].pid) if len(capture.run.processes) > 1 else "It"
         sentences.append(
             f"{who} called exec, and the figures include the {amount(freed)} that this freed."
@@ -64,9 +67,9 @@ def _findings(capture: HeapCapture, holders: Sequence[Holder]) -> str:
             return f"Saw no allocation by {subject} in {span}, so this says nothing about leaks."
         return f"Nothing that {subject} allocated in {span} is still held{_but_for(capture)}."
 
-    heap = [each for each in holders if each.source != "mmap"] or holders
+    heap = [each for each in holders if each.source != Source.MMAP] or holders
     lost = [each for each in holders if each.lost_count]
-    growing = [each for each in holders if each.verdict == "growing"]
+    growing = [each for each in holders if each.verdict == Verdict.GROWING]
     is_lower_bound = any(each.scan and each.scan.is_lower_bound for each in capture.activity)
     sentences = []
     if lost:
@@ -80,7 +83,12 @@ def _findings(capture: HeapCapture, holders: Sequence[Holder]) -> str:
         total = blocks(
             sum(e.unproven_bytes for e in unproven), sum(e.unproven_count for e in unproven)
         )
-        doubts = (doubt for each in capture.activity if each.scan for doubt in each.scan.doubts)
+        doubts = (
+            describe_caveat(doubt)
+            for each in capture.activity
+            if each.scan
+            for doubt in each.scan.doubts
+        )
         sentences.append(
             f"No pointer was found to {total} of {subject}, {_whence(capture, unproven)}. "
             f"They are not called lost, because {next(doubts, 'the scan was incomplete')}."
@@ -99,7 +107,7 @@ def _findings(capture: HeapCapture, holders: Sequence[Holder]) -> str:
         sentences.append(
             f"{amount(growing)}{owner} {kept}keeps growing{rate}, {_whence(capture, growing)}."
         )
-        steady = [each for each in heap if each.verdict == "steady"]
+        steady = [each for each in heap if each.verdict == Verdict.STEADY]
         if sum(each.bytes for each in steady) > sum(each.bytes for each in growing):
             sentences.append(f"Another {amount(steady)} is steady.")
     elif not lost and not capture.run.host.name:
@@ -141,7 +149,7 @@ def advice(capture: HeapCapture, holders: Sequence[Holder]) -> str:
         return (
             "trace while the process is doing work. If it has a pool of its own, give --alloc-fn."
         )
-    first = next((each for each in holders if each.verdict != "steady"), None)
+    first = next((each for each in holders if each.verdict != Verdict.STEADY), None)
     if not first:
         return (
             "if it grows all the same, trace for longer, or compare two captures (-w) with "
@@ -149,7 +157,7 @@ def advice(capture: HeapCapture, holders: Sequence[Holder]) -> str:
         )
     if first.lost_count:
         return f"free what {caller_of(first)} allocates: no pointer to it is left."
-    holder = f" It is kept by {first.held_by}." if first.held_by else ""
+    holder = f" It is kept by {describe_root(first.held_by)}." if first.held_by else ""
     return f"find out why what {caller_of(first)} allocates is never released.{holder}"
 
 

@@ -4,9 +4,9 @@ import gzip
 from collections import defaultdict
 from itertools import count
 
-from tracer.capture.pprof_schema import profile_class
-from tracer.capture.run import Run
-from tracer.capture.stacks import Frame
+from tracer.capture.format.pprof_schema import profile_class
+from tracer.capture.model.run import Run
+from tracer.capture.model.stacks import Frame
 from tracer.render.profile import Labels, Profile
 from tracer.render.text import printable
 

@@ -1,9 +1,10 @@
 """Sentences about a fault and a fork, which the reports of crashes and of spins share."""
 
-from tracer.capture.blame import fork_handler_index
-from tracer.capture.children import Birth, Fault
-from tracer.capture.stacks import Stack
-from tracer.render.stack_text import stack_lines
+from tracer.analysis.blame import fork_handler_index
+from tracer.capture.model.children import Ancestry, Fault, FaultPlace
+from tracer.capture.model.stacks import Stack
+from tracer.render.sections import Section, TitledStack
+from tracer.render.words import FAULT_PLACES
 from tracer.units import counted
 
 _CAUSES = {
@@ -18,9 +19,9 @@ _CAUSES = {
 
 
 def describe_fault(fault: Fault) -> str:
-    if fault.access:
-        cause = f"{fault.access} {fault.address:#x} ({fault.place})"
-        if fault.place == "stack guard":
+    if fault.access and fault.place:
+        cause = f"{fault.access} {fault.address:#x} ({FAULT_PLACES[fault.place]})"
+        if fault.place == FaultPlace.STACK_GUARD:
             cause += ": the stack overflowed"
     elif fault.sender:
         who = f"{fault.sender.name} ({fault.sender.pid or 'outside this PID namespace'})"
@@ -32,16 +33,16 @@ def describe_fault(fault: Fault) -> str:
     return f"{fault.signal} ({fault.code}) {cause}"
 
 
-def marked_stack(stack: Stack, marks: dict[int, str] | None = None) -> list[str]:
+def marked_stack(title: str, stack: Stack, marks: dict[int, str] | None = None) -> TitledStack:
     handler = fork_handler_index(stack)
-    return stack_lines(
-        stack, "    ", (marks or {}) | ({} if handler is None else {handler: "fork handler"})
+    return TitledStack(
+        title, stack, (marks or {}) | ({} if handler is None else {handler: "fork handler"})
     )
 
 
-def fork_section(birth: Birth) -> list[str]:
-    if not birth.fork_stack or birth.parent_threads is None:
+def fork_section(ancestry: Ancestry) -> list[Section]:
+    if not ancestry.fork_stack or ancestry.parent_threads is None:
         return []
-    others = birth.parent_threads - 1
+    others = ancestry.parent_threads - 1
     threads = counted(others, "other thread") if others else "no other threads"
-    return [f"  Forked here, by a parent with {threads}", *stack_lines(birth.fork_stack, "    ")]
+    return [TitledStack(f"Forked here, by a parent with {threads}", ancestry.fork_stack)]

@@ -2,12 +2,10 @@
 
 from dataclasses import dataclass
 
-from tracer.capture.calls import CallsCapture
-from tracer.capture.children import ForksCapture, SpinsCapture
-from tracer.capture.findings import Capture
-from tracer.capture.heap import HeapCapture
-from tracer.capture.rss import RssCapture
-from tracer.capture.stacks import Frame
+from tracer.capture.model.heap import HeapCapture, Verdict
+from tracer.capture.model.rss import RssCapture
+from tracer.capture.model.run import Capture
+from tracer.capture.model.stacks import Frame
 from tracer.render.text import printable
 
 UNKNOWN_FRAME = Frame("[stack not recorded]", "", 0)
@@ -15,6 +13,8 @@ UNKNOWN_FRAME = Frame("[stack not recorded]", "", 0)
 
 @dataclass(slots=True)
 class Weighted:
+    """One stack of a profile, with its weight in the profile's unit."""
+
     frames: tuple[Frame, ...]
     weight: int
     count: int
@@ -24,6 +24,8 @@ class Weighted:
 
 @dataclass(frozen=True)
 class Profile:
+    """A capture's stacks, weighted in one unit."""
+
     # "bytes", or what is counted.
     unit: str
     stacks: list[Weighted]
@@ -43,24 +45,24 @@ class Labels(dict[int, str]):
         return printable(frame.function or f"{frame.module}+{frame.call_offset:#x}")
 
 
-def profile_of(capture: Capture) -> Profile:
-    match capture:
-        case HeapCapture() | RssCapture():
-            stacks = [
-                Weighted(
-                    h.stack.frames or (UNKNOWN_FRAME,),
-                    h.weight,
-                    h.count,
-                    h.lost_bytes or 0,
-                    h.weight * (h.verdict == "growing"),
-                )
-                for h in capture.holders
-            ]
-            return Profile("bytes", stacks)
-        case ForksCapture():
-            unit, found = "crashes", [(each.stack, each.count) for each in capture.crashes]
-        case SpinsCapture():
-            unit, found = "spins", [(each.stack, 1) for each in capture.spins]
-        case CallsCapture():
-            unit, found = "calls", [(each.stack, 1) for each in capture.calls if each.stack]
-    return Profile(unit, [Weighted(stack.frames or (UNKNOWN_FRAME,), n, n) for stack, n in found])
+def holders_profile(capture: HeapCapture | RssCapture) -> Profile:
+    stacks = [
+        Weighted(
+            h.stack.frames or (UNKNOWN_FRAME,),
+            h.weight,
+            h.count,
+            h.lost_bytes or 0,
+            h.weight * (h.verdict == Verdict.GROWING),
+        )
+        for h in capture.holders
+    ]
+    return Profile("bytes", stacks)
+
+
+def counted_profile(capture: Capture) -> Profile:
+    """Weighs each of the capture's items by its `count`, or as 1 if it has none."""
+    found = ((each.stack, getattr(each, "count", 1)) for each in capture.items if each.stack)
+    return Profile(
+        capture.stacks_member,
+        [Weighted(stack.frames or (UNKNOWN_FRAME,), n, n) for stack, n in found],
+    )

@@ -2,22 +2,16 @@
 
 from collections.abc import Sequence
 
-from tracer.capture.rss import Footprint, Part, RssCapture
-from tracer.capture.trend import LEAST_SECONDS_FOR_VERDICT
+from tracer.analysis.trend import LEAST_SECONDS_FOR_VERDICT
+from tracer.capture.model.processes import Ending
+from tracer.capture.model.rss import Footprint, MemoryKind, Part, RssCapture
 from tracer.render.heap_facts import caller_of
 from tracer.render.heap_text import holder_entries
-from tracer.render.text import (
-    clip,
-    document,
-    endings,
-    facts,
-    join_words,
-    paragraph,
-    run_facts,
-    subject_of,
-    table,
-)
+from tracer.render.run_facts import endings, run_facts, subject_of
+from tracer.render.sections import Facts, Paragraph, Report, Section, Table
+from tracer.render.text import clip, join_words
 from tracer.render.view import View, ranked
+from tracer.render.words import describe_ending
 from tracer.units import counted, format_change, format_duration, format_size
 
 _BARS = "▁▂▃▄▅▆▇█"
@@ -28,33 +22,31 @@ _GROWERS_DETAILED = 5
 _ENDINGS_LISTED = 20
 
 
-def rss_report(capture: RssCapture, view: View) -> str:
+def rss_report(capture: RssCapture, view: View) -> Report:
     footprints = _ordered(capture.footprints)
     growing = [each for each in footprints if each.is_growing]
-    ended = [each for each in capture.run.processes if each.ending not in (None, "exited")]
+    ended = [
+        f"{each} {describe_ending(each.ending)}"
+        for each in capture.run.processes
+        if each.ending and each.ending != Ending()
+    ]
     rows = [row for each in growing[:_GROWERS_DETAILED] for row in _details(each)]
     rows += [row for each in footprints for row in _restarts(each)]
-    rows += [("Ended", f"{each} {each.ending}") for each in ended[:_ENDINGS_LISTED]]
+    rows += [("Ended", each) for each in ended[:_ENDINGS_LISTED]]
     rows += run_facts(capture.run)[not capture.has_stacks :]
-    return document(
-        [
-            paragraph(" ".join([_verdict(capture, footprints, growing), *endings(capture.run)])),
-            rss_table(capture),
-            facts(rows),
-            *_stacks(capture, view),
-            paragraph(f"Next: {_advice(capture, growing, view)}"),
-        ]
-    )
+    opening = " ".join([_verdict(capture, footprints, growing), *endings(capture.run)])
+    sections = [rss_table(capture), Facts(rows), *_stacks(capture, view)]
+    return Report(opening, sections, _advice(capture, growing, view))
 
 
-def rss_table(capture: RssCapture) -> list[str]:
+def rss_table(capture: RssCapture) -> Table:
     rows = [("process", "pid", "start", "now", "an hour", "trend", "verdict", "in")]
     for each in _ordered(capture.footprints):
         kind = _largest(each.kinds) if each.rss[-1] > each.rss[0] or each.is_growing else None
         rate = format_change(each.bytes_per_hour) if each.bytes_per_hour else ""
         sizes = (format_size(each.rss[0]), format_size(each.rss[-1]))
         ending = "exited" if each.has_exited else "exec'd" if each.has_execed else None
-        verdict = ending if ending and not each.is_growing else each.verdict
+        verdict = ending if ending and not each.is_growing else each.verdict.value
         rows.append(
             (
                 clip(each.name, 17),
@@ -63,10 +55,10 @@ def rss_table(capture: RssCapture) -> list[str]:
                 rate,
                 _sparkline(each.rss),
                 verdict,
-                kind.kind if kind else "",
+                kind.kind.value if kind else "",
             )
         )
-    return table(rows, "<>>>><<<")
+    return Table(rows, "<>>>><<<")
 
 
 def _ordered(footprints: Sequence[Footprint]) -> list[Footprint]:
@@ -130,7 +122,7 @@ def _restarts(footprint: Footprint) -> list[tuple[str, str]]:
     return [("Restarted", text)] if earlier else []
 
 
-def _stacks(capture: RssCapture, view: View) -> list[list[str]]:
+def _stacks(capture: RssCapture, view: View) -> list[Section]:
     if not capture.has_stacks:
         return []
     explained = sum(holder.bytes for holder in capture.holders)
@@ -143,7 +135,7 @@ def _stacks(capture: RssCapture, view: View) -> list[list[str]]:
         f"while RSS changed by {format_change(growth)}. Whoever touches a page first need not be "
         "who allocated it, or who keeps it."
     )
-    return [paragraph(intro), *holder_entries(ranked(capture.holders, view), view.top)]
+    return [Paragraph(intro), *holder_entries(ranked(capture.holders, view), view.top)]
 
 
 def _advice(capture: RssCapture, growing: Sequence[Footprint], view: View) -> str:
@@ -163,6 +155,6 @@ def _advice(capture: RssCapture, growing: Sequence[Footprint], view: View) -> st
             f"slow growth takes hours to show, so run it again with -d 18h -w rss.mtrace{command}"
         )
     kind, pid = _largest(growing[0].kinds), growing[0].pid
-    if kind and kind.kind in ("file", "shared", "stack"):
+    if kind and kind.kind in (MemoryKind.FILE, MemoryKind.SHARED, MemoryKind.STACK):
         return f"sudo memtrace rss --stacks -p {pid}"
     return f"sudo memtrace leaks -p {pid}"

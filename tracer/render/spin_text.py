@@ -1,74 +1,79 @@
 """The report of `spin`, as text."""
 
-from tracer.capture.blame import own_frame_index
-from tracer.capture.children import Spin, SpinsCapture
-from tracer.capture.run import Run
+from collections.abc import Iterator
+
+from tracer.analysis.blame import own_frame_index
+from tracer.capture.model.children import Disposition, Spin, SpinKind, SpinsCapture
+from tracer.capture.model.run import Run
 from tracer.render.process_text import describe_fault, fork_section, marked_stack
+from tracer.render.run_facts import run_facts, subject_of
+from tracer.render.sections import Facts, Item, Listing, Pair, Paragraph, Report, Section, next_step
 from tracer.render.stack_text import describe_frame
-from tracer.render.text import (
-    document,
-    facts,
-    join_words,
-    paragraph,
-    run_facts,
-    subject_of,
-    wrapped,
-)
+from tracer.render.text import join_words
+from tracer.render.text_layout import news_text_of
+from tracer.render.view import View
+from tracer.render.words import describe_wait
 from tracer.units import counted, format_duration
 
 _SIGTERM = {
-    "default": "would end it",
-    "blocked": "is blocked, so it would wait for ever. Only SIGKILL works",
-    "ignored": "is ignored. Only SIGKILL works",
-    "caught": "is caught. If its handler only sets a flag that this loop never reads, "
+    Disposition.DEFAULT: "would end it",
+    Disposition.BLOCKED: "is blocked, so it would wait for ever. Only SIGKILL works",
+    Disposition.IGNORED: "is ignored. Only SIGKILL works",
+    Disposition.CAUGHT: "is caught. If its handler only sets a flag that this loop never reads, "
     "only SIGKILL works",
 }
 _MAX_BUSY_SHOWN = 8
 
 
-def spins_report(capture: SpinsCapture) -> str:
+def spins_report(capture: SpinsCapture, view: View) -> Report:
     run, rows = capture.run, run_facts(capture.run)
     if capture.busy:
-        names = join_words(capture.busy[:_MAX_BUSY_SHOWN])
+        names = join_words([str(each) for each in capture.busy[:_MAX_BUSY_SHOWN]])
         rows.insert(0, ("Busy", f"{names}: much CPU, but getting work done"))
     if capture.spins:
-        *sections, advice = [lines for spin in capture.spins for lines in spin_sections(run, spin)]
-        return document([*sections, facts(rows), advice])
+        # The first headline and the last advice are the report's own.
+        _, *sections, _ = _spins(capture)
+        opening, advice = _headline(run, capture.spins[0]), spin_advice(capture.spins[-1])
+        return Report(opening, [*sections, Facts(rows)], advice)
     if run.processes:
         verdict = (
             f"No thread of {subject_of(run)} was spinning, in {format_duration(run.duration)}."
         )
     else:
         verdict = "No process is burning CPU right now."
-    advice = ["Next: if it comes and goes, leave `memtrace spin -p PID` running until it does."]
-    return document([paragraph(verdict), facts(rows), advice])
+    advice = "if it comes and goes, leave `memtrace spin -p PID` running until it does."
+    return Report(verdict, [Facts(rows)], advice)
 
 
-def spin_sections(run: Run, spin: Spin) -> list[list[str]]:
-    return [
-        paragraph(_headline(run, spin)),
-        *spin_evidence(spin),
-        paragraph(f"Next: {spin_advice(spin)}"),
-    ]
+def spins_news(capture: SpinsCapture) -> str:
+    return news_text_of(_spins(capture))
 
 
-def spin_evidence(spin: Spin) -> list[list[str]]:
-    loop = []
+def _spins(capture: SpinsCapture) -> Iterator[Section]:
+    for spin in capture.spins:
+        yield Paragraph(_headline(capture.run, spin))
+        yield from spin_evidence(spin)
+        yield next_step(spin_advice(spin))
+
+
+def spin_evidence(spin: Spin) -> list[Section]:
+    loop = None
     if spin.fault:
-        loop = wrapped(f"Each time: {describe_fault(spin.fault)}", "  ")
+        loop = Listing(f"Each time: {describe_fault(spin.fault)}")
     elif spin.cycle:
-        loop = ["  The loop", *(line for call in spin.cycle for line in wrapped(call, "    "))]
+        loop = Listing("The loop", list(map(Item, spin.cycle)))
     marks = (
         {} if spin.shared_frame is None or spin.fault else {spin.shared_frame: "in every sample"}
     )
-    stack = ["  Stack", *marked_stack(spin.stack, marks)]
-    return [loop, stack, fork_section(spin.birth), facts(_facts(spin))]
+    stack = marked_stack("Stack", spin.stack, marks)
+    evidence = Pair(stack, loop, has_calls_first=True) if loop else stack
+    return [evidence, *fork_section(spin.ancestry), Facts(_facts(spin))]
 
 
 def describe_loop(spin: Spin) -> str:
-    if spin.kind == "fault":
+    if spin.kind == SpinKind.FAULT:
         return f"the same fault, handled and repeated {spin.per_second:,.0f} times a second"
-    if spin.kind == "cpu":
+    if spin.kind == SpinKind.CPU:
         return "a loop with no system calls"
     cycle = counted(len(spin.cycle), "system call")
     return f"a loop of {cycle} that makes no progress, at {spin.per_second:,.0f} calls a second"
@@ -76,18 +81,18 @@ def describe_loop(spin: Spin) -> str:
 
 def spin_advice(spin: Spin) -> str:
     place, calls = _place(spin), " ".join(spin.cycle)
-    if spin.kind == "fault":
+    if spin.kind == SpinKind.FAULT:
         return (
-            f"the signal's handler returns without curing the fault. Mend {place}, and let the "
+            f"the signal's handler returns without removing the fault. Fix {place}, and let the "
             "handler end the process."
         )
-    if not spin.birth.has_execed and spin.birth.fork_stack:
+    if not spin.ancestry.has_execed and spin.ancestry.fork_stack:
         return (
             f"the child is stuck between fork and exec, in {place}. It probably waits for "
-            "something "
-            "that only the parent has, such as another thread: move that work out of the child."
+            "something that only the parent has, such as another thread: move that work out of "
+            "the child."
         )
-    if spin.kind == "cpu":
+    if spin.kind == SpinKind.CPU:
         return (
             "a long computation looks the same. If it should be over by now, check the exit "
             f"condition in {place}."
@@ -114,9 +119,9 @@ def _headline(run: Run, spin: Spin) -> str:
     who = f"{spin.name} ({spin.pid})"
     if spin.tid != spin.pid:
         who = f"Thread {spin.tid} of {who}"
-    if spin.birth.generation:
-        relation = "child" if spin.birth.generation == 1 else "descendant"
-        who += f", a {relation} of {run.process(spin.birth.root)},"
+    if spin.ancestry.generation:
+        relation = "child" if spin.ancestry.generation == 1 else "descendant"
+        who += f", a {relation} of {run.process(spin.ancestry.root)},"
     verb = "is spinning" if spin.ended_at is None else "was spinning"
     text = (
         f"{who} {verb} at {spin.cpu_share:.0%} of a CPU in {_place(spin)}: {describe_loop(spin)}."
@@ -127,13 +132,15 @@ def _headline(run: Run, spin: Spin) -> str:
 
 
 def _facts(spin: Spin) -> list[tuple[str, str]]:
-    birth = spin.birth
+    ancestry = spin.ancestry
     origin = (
-        "it has exec'd since its fork" if birth.has_execed else "it has not exec'd since its fork"
+        "it has exec'd since its fork"
+        if ancestry.has_execed
+        else "it has not exec'd since its fork"
     )
-    if birth.seconds_after_fork is not None:
-        origin += f", {format_duration(birth.seconds_after_fork)} earlier"
-    waiters = [f"{each.name} ({each.pid}), in {each.how}" for each in spin.waiters]
+    if ancestry.seconds_after_fork is not None:
+        origin += f", {format_duration(ancestry.seconds_after_fork)} earlier"
+    waiters = [f"{each.name} ({each.pid}), in {describe_wait(each)}" for each in spin.waiters]
     sigterm = _SIGTERM[spin.sigterm] + (
         ". One is pending already" if spin.sigterm_is_pending else ""
     )

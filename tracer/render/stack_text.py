@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 
-from tracer.capture.stacks import NOT_CODE, Cut, Frame, Stack
+from tracer.capture.model.stacks import NOT_CODE, Cut, Frame, Stack
 from tracer.render.text import WIDTH, clip, paragraph, printable
 from tracer.units import counted
 
@@ -40,13 +40,13 @@ def source_of(frame: Frame) -> str | None:
 
 
 def describe_frame(frame: Frame) -> str:
-    """For use in a sentence."""
+    """Returns a frame's name and place, for use in a sentence."""
     place = source_of(frame) or (frame.function and frame.module)
     return frame_name(frame) + (f" ({clip(place, _MAX_PLACE_WIDTH)})" if place else "")
 
 
 def stack_lines(stack: Stack, indent: str, marks: Mapping[int, str] | None = None) -> list[str]:
-    """`marks` holds a remark for some frames, by their index."""
+    """Returns a line for each frame. `marks` holds a remark for some frames, by their index."""
     marks = marks or {}
     shown = list(_fold(stack.frames))
     places = {at: _place(stack.frames[at]) for at, _, _ in shown}

@@ -3,9 +3,6 @@
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from tracer.capture.run import Dropped, Run
-from tracer.units import counted
-
 WIDTH = 100
 
 
@@ -38,7 +35,7 @@ def facts(rows: Iterable[tuple[str, str]], indent: str = "  ") -> list[str]:
 
 
 def table(rows: Sequence[Sequence[str]], alignment: str, indent: str = "  ") -> list[str]:
-    """`alignment` has a `<` or `>` for each column."""
+    """Lines up the rows in columns. `alignment` has a `<` or `>` for each column."""
     rows = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
@@ -60,36 +57,6 @@ def join_words(words: Sequence[str]) -> str:
     return f"{', '.join(words[:-1])} and {words[-1]}" if len(words) > 1 else "".join(words)
 
 
-def subject_of(run: Run) -> str:
-    processes = run.processes
-    return str(processes[0]) if len(processes) == 1 else f"the {len(processes)} processes"
-
-
-def endings(run: Run) -> list[str]:
-    """A sentence for the processes that were killed, which is often the incident itself."""
-    killed = [each for each in run.processes if (each.ending or "").startswith("was killed")]
-    if not killed:
-        return []
-    others = f", and {counted(len(killed) - 1, 'other')} ended by a signal too" * (len(killed) > 1)
-    who = killed[0] if len(run.processes) > 1 else "It"
-    return [f"{who} {killed[0].ending}{others}: the figures are from just before."]
-
-
-def describe_drops(dropped: Dropped) -> str:
-    counts = {"allocation": dropped.allocations, "stack": dropped.stacks, "event": dropped.events}
-    return (
-        join_words([counted(count, noun) for noun, count in counts.items() if count]) or "nothing"
-    )
-
-
-def run_facts(run: Run) -> list[tuple[str, str]]:
-    return [
-        ("Dropped", describe_drops(run.dropped)),
-        *(("Not seen", gap) for gap in run.gaps),
-        *(("Note", note) for note in run.notes),
-    ]
-
-
 def document(sections: Iterable[Sequence[str]]) -> str:
     return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines) + "\n"
 
@@ -102,5 +69,5 @@ def _escape(character: str) -> str:
 
 
 def wrapped(text: str, indent: str) -> list[str]:
-    """One long line, such as a system call, continued a little further in."""
+    """Breaks one long line, such as a system call, and indents the rest a little more."""
     return paragraph(text, indent + "    ", indent)

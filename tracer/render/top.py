@@ -5,7 +5,7 @@ from itertools import chain, repeat
 
 import numpy as np
 
-from tracer.capture.stacks import Frame
+from tracer.capture.model.stacks import Frame
 from tracer.render.profile import Labels, Profile
 from tracer.render.text import document, table
 from tracer.units import counted, format_size

@@ -3,13 +3,15 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tracer.capture.heap import Holder
+from tracer.capture.model.heap import Holder, Source, Verdict
 
-_VERDICTS = ("lost", "growing", "steady")
+_VERDICTS = list(Verdict)
 
 
 @dataclass(frozen=True)
 class View:
+    """The options that shape a report."""
+
     top: int = 10
     sort: str = "size"
     # For `syscalls`: whether to show the table of calls, and the calls themselves.
@@ -20,12 +22,15 @@ class View:
 
 
 def ranked(holders: Iterable[Holder], view: View) -> list[Holder]:
-    """Lost memory comes first, then what grows. Mappings come after the heap."""
+    """Puts the holders in the report's order.
+
+    Lost memory comes first, then what grows. Mappings come after the heap.
+    """
 
     def key(holder: Holder) -> tuple[bool, int, int, int]:
         size, count = holder.lost_bytes or holder.weight, holder.lost_count or holder.count
         first, second = (count, size) if view.sort == "count" else (size, count)
-        is_mapping = holder.source == "mmap"
+        is_mapping = holder.source == Source.MMAP
         rank = 0 if is_mapping or holder.unproven_count else _VERDICTS.index(holder.verdict)
         return is_mapping, rank, -first, -second
 

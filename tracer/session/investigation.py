@@ -3,23 +3,22 @@
 import abc
 from collections.abc import Sequence
 
-from tracer.capture.findings import Capture
-from tracer.capture.run import Run
+from tracer.capture.model.processes import Ending
+from tracer.capture.model.run import Capture, Run
+from tracer.process.proc.process import Process
+from tracer.process.ptrace.launch import Launch
 from tracer.session.progress import Progress
-from tracer.target.launch import Launch
-from tracer.target.process import Process
 
 
 class Investigation(abc.ABC):
+    """One run of a command: it takes targets, is polled, and gives a capture."""
+
+    # Whether a process that starts later, under a name given with -n, is traced too.
+    picks_up_restarts = False
+
     def __init__(self) -> None:
         # Descriptors that become readable when `poll` has work.
         self.ready_fds: Sequence[int] = ()
-        # Set to end the trace early.
-        self.is_finished = False
-        # Set when `news` has something to say.
-        self.has_news = False
-        # Whether a process that starts later, under a name given with -n, is traced too.
-        self.picks_up_restarts = False
         self.progress = Progress()
 
     @abc.abstractmethod
@@ -47,7 +46,7 @@ class Investigation(abc.ABC):
         """Whether a target suffers while memtrace is suspended. It is asked in a fork."""
         return False
 
-    def ending_of(self, process: Process) -> str | None:
+    def ending_of(self, process: Process) -> Ending | None:
         """How a target has ended, if it has and the investigation saw that."""
         return None
 
@@ -59,12 +58,19 @@ class Investigation(abc.ABC):
     def status(self) -> str:
         """A few words for the live status line."""
 
+    def is_finished(self) -> bool:
+        """Returns whether it has nothing more to record, so that the trace should end early."""
+        return False
+
+    def has_news(self) -> bool:
+        return False
+
     def news(self, run: Run) -> Capture:
         """The findings since the last call, to be printed at once."""
         raise NotImplementedError
 
     def skip_news(self) -> None:  # noqa: B027
-        """Nobody reads the output now. News that would pile up is dropped, and counted."""
+        """Drops and counts the news that would pile up while nobody reads the output."""
 
     @abc.abstractmethod
     def stop(self) -> None:

@@ -8,10 +8,10 @@ import signal
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Protocol
 
 import tracer
-from tracer.capture.findings import Capture
-from tracer.capture.run import Host, Run
+from tracer.capture.model.run import Capture, Host, Run
 from tracer.session.investigation import Investigation
 from tracer.session.progress import Display
 from tracer.session.suspension import suspend
@@ -33,18 +33,31 @@ class Periodic:
     due: float = 0
 
 
+class Listener(Protocol):
+    """Whoever gets the findings while the trace goes on."""
+
+    def news(self, capture: Capture) -> None: ...
+
+    def has_gone(self) -> bool:
+        """Returns whether nothing would become of further findings."""
+
+
 class Trace:
-    def __init__(self, investigation: Investigation, targets: Targets, display: Display) -> None:
+    """Runs an investigation until the time is up, the targets end or the user stops it."""
+
+    def __init__(
+        self, investigation: Investigation, targets: Targets, display: Display, listener: Listener
+    ) -> None:
         self._investigation = investigation
         self._targets = targets
         self._display = display
         self._progress = investigation.progress
         self._progress.display = display
+        self._listener = listener
+        # When recording began: since the Unix epoch, and on the monotonic clock.
+        self._started = self._clock = 0.0
 
-    def run(
-        self, duration: float | None, periodic: list[Periodic], on_news: Callable[[Capture], None]
-    ) -> Capture:
-        self._on_news = on_news
+    def run(self, duration: float | None, periodic: list[Periodic]) -> Capture:
         self._targets.hand_to(self._investigation)
         with self._signals() as signal_fd:
             subject = self._investigation.start()
@@ -72,7 +85,8 @@ class Trace:
             self._pass_on_news()
             if (
                 self._progress.has_signal
-                or investigation.is_finished
+                or investigation.is_finished()
+                or self._listener.has_gone()
                 or self._elapsed() >= duration
             ):
                 return
@@ -105,9 +119,8 @@ class Trace:
     def _pass_on_news(self) -> None:
         if self._display.is_backed_up:
             self._investigation.skip_news()
-        elif self._investigation.has_news:
-            self._investigation.has_news = False
-            self._on_news(self._investigation.news(self._run()))
+        elif self._investigation.has_news():
+            self._listener.news(self._investigation.news(self._run()))
 
     def _run(self) -> Run:
         host = Host(platform.node(), platform.release(), tracer.__version__)

@@ -11,6 +11,8 @@ _FIRST_LINE_SECONDS, _LINE_SECONDS = 1, 10
 
 
 class Display(Protocol):
+    """Where a trace shows its messages and its status line."""
+
     # Whether a status line is shown.
     is_live: bool
 
@@ -24,10 +26,12 @@ class Display(Protocol):
 
 
 class Interrupted(Exception):
-    pass
+    """The user pressed Ctrl-C during long work."""
 
 
 class Progress:
+    """Shows the status of long work, and raises Interrupted in it after a signal."""
+
     def __init__(self) -> None:
         self.display: Display | None = None
         self._first_signal = math.inf
@@ -39,7 +43,10 @@ class Progress:
         return self._first_signal < math.inf
 
     def on_signal(self) -> None:
-        """Only a signal that comes during the work cancels it, and not the one that led to it."""
+        """Notes a signal.
+
+        Only a signal that comes during the work cancels it, and not the one that led to it.
+        """
         now = time.monotonic()
         is_repeat = 0 <= now - self._first_signal < _REPEAT_SECONDS
         self._is_cancelled |= self._is_working and not is_repeat

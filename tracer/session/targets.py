@@ -7,14 +7,16 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from tracer.capture.run import ProcessInfo
-from tracer.capture.signals import describe_ending
+from tracer.capture.model.caveats import Caveat, CaveatKind
+from tracer.capture.model.processes import Ending, ProcessInfo
 from tracer.errors import MemtraceError, is_out_of_descriptors
+from tracer.process.proc.process import Process, all_pids
+from tracer.process.proc.selection import find_by_name, find_by_pid, require_by_name
+from tracer.process.ptrace.launch import Launch
+from tracer.recording.notes import Notes
+from tracer.render.caveat_words import describe_caveat
+from tracer.render.words import describe_ending
 from tracer.session.investigation import Investigation
-from tracer.session.notes import Notes
-from tracer.target.launch import Launch
-from tracer.target.process import Process, all_pids
-from tracer.target.selection import find_by_name, find_by_pid, require_by_name
 
 _WAIT_POLL_SECONDS = 0.05
 _YOUNG_SECONDS, _FULL_SCAN_SECONDS = 3, 10
@@ -25,6 +27,8 @@ _EXEC_SECONDS, _RETRY_SECONDS = 3, 0.002
 
 @dataclass(frozen=True)
 class Selection:
+    """How the user chose the targets: by pid, by name, or as a command to launch."""
+
     pids: tuple[int, ...] = ()
     names: tuple[str, ...] = ()
     command: tuple[str, ...] = ()
@@ -36,6 +40,8 @@ class Selection:
 
 
 class Targets:
+    """Finds the targets, hands them to an investigation, and notices when they end."""
+
     def __init__(self, selection: Selection, say: Callable[[str], None]) -> None:
         """Finds the processes, and starts the command but holds it."""
         self.selection = selection
@@ -101,7 +107,7 @@ class Targets:
 
     @property
     def exit_fd(self) -> int:
-        """Readable when a target has exited since the last call of `running`."""
+        """A descriptor that is readable if a target has exited since `running` was called."""
         return self._exits.fileno()
 
     def describe(self, investigation: Investigation) -> tuple[ProcessInfo, ...]:
@@ -117,7 +123,10 @@ class Targets:
     def _add_named(
         self, investigation: Investigation, processes: list[Process]
     ) -> MemtraceError | None:
-        """One match that cannot be traced does not spoil the others."""
+        """Adds the processes that match a name, and returns the error of one that was refused.
+
+        One match that cannot be traced does not spoil the others.
+        """
         refusal = None
         # A parent comes before the children that share its name.
         for process in sorted(processes, key=lambda each: each.start_time):
@@ -127,9 +136,9 @@ class Targets:
             except MemtraceError as error:
                 refusal = error
                 self._refused.append(process)
-                self.notes.add(note := f"Not traced: {error.cause}")
+                self.notes.add(note := Caveat(CaveatKind.NOT_TRACED, name=error.cause))
                 if len(processes) > 1 or self.selection.wait:
-                    self._say(note)
+                    self._say(describe_caveat(note))
         return refusal
 
     def _add(self, investigation: Investigation, process: Process) -> None:
@@ -145,7 +154,7 @@ class Targets:
             else:
                 _add_running(investigation, process)
         except (ProcessLookupError, FileNotFoundError):
-            ending = _ending(investigation, process) or "exited"
+            ending = describe_ending(_ending(investigation, process) or Ending())
             raise MemtraceError(
                 f"{process} {ending} before tracing could start.",
                 "To trace a short-lived program from its start, launch it with `-- COMMAND`.",
@@ -165,7 +174,10 @@ def _raise_descriptor_limit() -> tuple[int, int]:
 
 
 def _add_running(investigation: Investigation, process: Process) -> None:
-    """Much of /proc cannot be read during an exec."""
+    """Adds a process, and tries again if that fails in passing.
+
+    Much of /proc cannot be read during an exec.
+    """
     deadline = time.monotonic() + _EXEC_SECONDS
     while True:
         try:
@@ -178,8 +190,8 @@ def _add_running(investigation: Investigation, process: Process) -> None:
                 raise
 
 
-def _ending(investigation: Investigation, process: Process) -> str | None:
+def _ending(investigation: Investigation, process: Process) -> Ending | None:
     if not process.has_exited:
         return None
     status = process.wait_status()
-    return investigation.ending_of(process) or describe_ending(status or 0)
+    return investigation.ending_of(process) or Ending.of(status or 0)

@@ -1,7 +1,2 @@
-/* The registers that an x86-64 kernel saves on entry, in the order of its user ABI. */
-#pragma once
-
-struct pt_regs {
-    unsigned long r15, r14, r13, r12, bp, bx, r11, r10, r9, r8, ax, cx, dx, si, di;
-    unsigned long orig_ax, ip, cs, flags, sp, ss;
-};
+/* bcc only needs the name. arch.h has the members. */
+struct pt_regs;

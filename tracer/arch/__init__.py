@@ -1,0 +1,1 @@
+"""What depends on the processor. Other packages import only `arch.cpu` and `arch.code`."""

@@ -1,0 +1,1 @@
+"""Plain data, with enums in place of English. `render` has the words."""

@@ -1,0 +1,15 @@
+"""The base of the model's enums."""
+
+import enum
+from typing import Any
+
+
+class Choice(str, enum.Enum):
+    """An enum whose value is its name in a capture file. Such a value never changes."""
+
+    def __str__(self) -> str:
+        return str(self.value)
+
+    @staticmethod
+    def _generate_next_value_(name: str, start: int, count: int, last_values: list[Any]) -> str:
+        return name.lower().replace("_", "-")

@@ -1,0 +1,1 @@
+"""One file for each command, with a click command of the file's name. `main` finds them."""

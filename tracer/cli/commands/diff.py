@@ -1,0 +1,103 @@
+"""`memtrace diff`."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import click
+
+from tracer.cli.options import Parsed, format_options
+from tracer.errors import MemtraceError
+from tracer.units import parse_size
+
+
+def _parse_units(text: str) -> tuple[float, float]:
+    try:
+        counts = [float(word) for word in text.split(",")]
+    except ValueError:
+        counts = []
+    if len(counts) not in (1, 2) or not all(0 < each < math.inf for each in counts):
+        raise ValueError(f"{text!r} is not an amount of work. Write it like 1000, or 1000,2000.")
+    return counts[0], counts[-1]
+
+
+def _parse_threshold(text: str) -> tuple[float, bool]:
+    """Returns the amount, and whether it is a share."""
+    try:
+        if not text.endswith("%"):
+            return parse_size(text), False
+        if 0 <= float(text[:-1]) < math.inf:
+            return float(text[:-1]) / 100, True
+    except ValueError:
+        pass
+    raise ValueError(f"{text!r} is not a threshold. Write it like 10% or 64k.")
+
+
+@click.command()
+@click.argument("old", type=click.Path(path_type=Path))
+@click.argument("new", type=click.Path(path_type=Path))
+@click.option(
+    "--per",
+    type=Parsed("n[,m]", _parse_units),
+    help=(
+        "Compare the bytes for each unit of work: N in both captures, or N in the old and M in "
+        "the new."
+    ),
+)
+@click.option(
+    "--threshold",
+    type=Parsed("percent|size", _parse_threshold),
+    default="10%",
+    show_default=True,
+    help="The growth that --check allows.",
+)
+@format_options("text", "json", "html")
+def diff(
+    old: Path,
+    new: Path,
+    per: tuple[float, float] | None,
+    threshold: tuple[float, bool],
+    **values: Any,
+) -> None:
+    """Show what costs more in NEW than in OLD: captures of leaks or rss, or pprof heap profiles.
+
+    \b
+    Examples:
+      memtrace diff 8.6.mtrace 8.8.mtrace --per 100000
+      memtrace diff main.mtrace branch.mtrace --check --threshold 5%
+    """
+    from tracer.analysis.checking import why_incomplete
+    from tracer.analysis.diff import compare
+    from tracer.capture.model.heap import HeapCapture
+    from tracer.capture.model.rss import RssCapture
+    from tracer.cli.checking import end_check
+    from tracer.cli.reading import ReadOptions
+    from tracer.render.caveat_words import describe_caveat
+    from tracer.render.diff_text import diff_report
+    from tracer.render.html_report import html_diff
+    from tracer.render.json_report import json_diff
+    from tracer.render.text_layout import report_text
+
+    options = ReadOptions(**values)
+    before, after = options.read(old, new)
+    if not (isinstance(before, HeapCapture | RssCapture) and isinstance(after, type(before))):
+        raise MemtraceError(
+            f"{old} is a capture of {before.command}, and {new} one of {after.command}.",
+            "diff compares two captures of leaks, or two of rss.",
+        )
+    result = compare(before, after, per)
+    if options.format == "json":
+        options.write(json_diff(result), [old, new])
+    elif options.format == "html":
+        options.write([html_diff(result, options.view)], [old, new])
+    else:
+        options.write([report_text(diff_report(result, options.view))], [old, new])
+    limit, is_share = threshold
+    if options.check:
+        sides = ((old, before), (new, after))
+        gaps = (
+            f"in {path}, {describe_caveat(gap)}"
+            for path, each in sides
+            for gap in why_incomplete(each)
+        )
+        end_check((result.share if is_share else result.total) > limit, gaps)

@@ -1,0 +1,57 @@
+"""`memtrace report`."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tracer.cli.options import format_options
+from tracer.errors import MemtraceError
+
+if TYPE_CHECKING:
+    from tracer.capture.model.run import Capture
+    from tracer.render.view import View
+
+
+@click.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@format_options("text", "json", "top", "pprof", "folded", "html")
+def report(file: Path, **values: Any) -> None:
+    """Show a saved capture, or a pprof heap profile. It needs no root and no original binaries.
+
+    \b
+    Examples:
+      memtrace report lrmd.mtrace
+      memtrace report lrmd.mtrace --format html -o lrmd.html
+      memtrace report lrmd.mtrace --debug-dir ./debug --focus libcrm
+    """
+    from tracer.cli.checking import check_capture
+    from tracer.cli.reading import ReadOptions
+
+    options = ReadOptions(**values)
+    (capture,) = options.read(file)
+    options.write(_render(capture, options.format, options.view), [file])
+    if options.check:
+        check_capture(capture)
+
+
+def _render(capture: "Capture", form: str, view: "View") -> Iterable[str | bytes]:
+    from tracer.capture.model.rss import RssCapture
+    from tracer.render import html_report, json_report, pprof, top
+    from tracer.render.renderers import renderer_of
+    from tracer.render.report import text_report
+
+    if form == "json":
+        return json_report.json_report(capture, view)
+    if form in ("text", "html"):
+        return [(text_report if form == "text" else html_report.html_report)(capture, view)]
+    profile = renderer_of(capture).profile(capture)
+    is_plain_rss = isinstance(capture, RssCapture) and not capture.has_stacks
+    if is_plain_rss or (not profile.stacks and profile.unit == "calls"):
+        raise MemtraceError(
+            "This capture has no stacks.", "Save it with --stacks, or use --format text."
+        )
+    if form == "pprof":
+        return [pprof.pprof_bytes(profile, capture.run)]
+    return [top.top_table(profile, view.top) if form == "top" else top.folded_stacks(profile)]

@@ -1,0 +1,38 @@
+"""`memtrace rss`."""
+
+import click
+
+from tracer.cli.options import DURATION, TraceOptions, trace_command, view_options
+
+
+@trace_command()
+@click.option("-i", "--interval", type=DURATION, help="Also print a report this often.")
+@click.option(
+    "--stacks", is_flag=True, help="Show the code that first touched the new pages. Needs root."
+)
+@view_options
+def rss(options: TraceOptions, interval: float | None, stacks: bool, top: int, sort: str) -> None:
+    """Show which processes grow, how fast, and in what kind of memory.
+
+    It needs no root for your own processes. With -n it notes restarts, and runs until stopped.
+
+    \b
+    Examples:
+      memtrace rss -n 'pacemaker*' -d 18h -w night.mtrace
+      sudo memtrace rss --stacks -p 812 -d 5m
+    """
+    from tracer.cli.running import run_trace
+    from tracer.commands.rss.investigation import RssInvestigation
+    from tracer.kernel.requirements import check_proc
+    from tracer.render.view import View
+
+    if not stacks:
+        check_proc()
+        run_trace(options, RssInvestigation, View(top, sort), interval=interval, live_table=True)
+        return
+
+    from tracer.commands.rss.faults import FaultsInvestigation
+    from tracer.kernel.requirements import require_tracing
+
+    require_tracing()
+    run_trace(options, FaultsInvestigation, View(top, sort), interval=interval)

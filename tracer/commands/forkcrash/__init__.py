@@ -1,0 +1,1 @@
+"""`forkcrash`: children that die or hang."""

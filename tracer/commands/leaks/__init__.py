@@ -1,0 +1,1 @@
+"""`leaks`: which code holds heap memory, and whether that is lost."""

@@ -1,0 +1,224 @@
+"""Has a traced process scanned, if the record of its blocks can be trusted for that."""
+
+import os
+import signal
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from tracer.analysis.blame import own_frame_index
+from tracer.analysis.reading import NO_BLOCKS, Blocks, Reachability
+from tracer.arrays import Flags, Span, Words
+from tracer.capture.model.caveats import Caveat, CaveatKind
+from tracer.commands.leaks.attachment import Attachment
+from tracer.commands.leaks.options import HeapOptions
+from tracer.memory.allocators.search import GLIBC
+from tracer.memory.glibc.chunks import NO_CHUNKS, walk_chunks
+from tracer.memory.reachability.graph import TooManyPointers
+from tracer.memory.reachability.roots import Place
+from tracer.memory.scan.scanner import ScanFailed, Scanner
+from tracer.memory.sources.probes import Function
+from tracer.process.image.image import LoadedObject, ProcessImage
+from tracer.process.image.memory import Checkpoint
+from tracer.process.proc.mappings import read_mappings
+from tracer.process.proc.process import Process, Stat
+from tracer.process.ptrace.holds import Hold
+from tracer.process.ptrace.supervisor import PtraceSupervisor
+from tracer.process.ptrace.thread import HeldThread
+from tracer.recording.blocks.tables import HeapTables, Totals, Usage
+from tracer.recording.channel import KernelChannel
+from tracer.recording.stacks.collector import StackCollector
+from tracer.session.progress import Interrupted, Progress
+
+# A walk for each save would hold the trace up. In a larger process, only the headers are read.
+_MAX_PAGES_WALKED_WITH_NO_SCAN = 2**16
+
+
+@dataclass(frozen=True)
+class ScanOutcome:
+    """What a scan found, or why there was none."""
+
+    reachability: Reachability | None = None
+    not_scanned: Caveat | None = None
+    # The tables as the scan began. The probes stay for it, but what comes later is not reported.
+    blocks: Blocks | None = None
+    totals: Totals | None = None
+
+
+class BlockTable:
+    """The kernel's record of one heap's blocks, as a scan asks for it."""
+
+    def __init__(
+        self, tables: HeapTables, mm_id: int, functions: Sequence[Function], *, may_miss_frees: bool
+    ) -> None:
+        self._tables = tables
+        self._mm_id = mm_id
+        self._functions = functions
+        self.may_miss_frees = may_miss_frees
+        # All that the last `read` found, and the part that it gave to the scan.
+        self.tables_read = ScanOutcome()
+        self.scanned = NO_BLOCKS
+        self.from_glibc: Flags = np.zeros(0, bool)
+
+    def read(self, before: int, checkpoint: Checkpoint) -> tuple[Words, Words, Flags]:
+        blocks, totals = (
+            self._tables.blocks(self._mm_id, checkpoint),
+            self._tables.totals(self._mm_id),
+        )
+        self.tables_read = ScanOutcome(blocks=blocks, totals=totals)
+        self.scanned = blocks.where(blocks.time <= before)
+        self.from_glibc = are_from_glibc(self.scanned, totals, self._functions)
+        return self.scanned.address, self.scanned.size, self.from_glibc
+
+    def still_held(self, chosen: Flags) -> Flags:
+        return self._tables.still_held(self._mm_id, self.scanned.where(chosen))
+
+
+class HeapScanner:
+    """Scans traced heaps: while they run, or while they are held at their exit."""
+
+    def __init__(
+        self,
+        kernel: KernelChannel,
+        stacks: StackCollector,
+        tables: HeapTables,
+        functions: Sequence[Function],
+        supervisor: PtraceSupervisor,
+        options: HeapOptions,
+        progress: Progress,
+    ) -> None:
+        self._kernel = kernel
+        self._stacks = stacks
+        self._tables = tables
+        self._functions = functions
+        self._supervisor = supervisor
+        self._options = options
+        self._progress = progress
+
+    def scan_running(self, heap: Attachment, usage: Usage) -> ScanOutcome:
+        method = Scanner.scan_paused if self._options.pause else Scanner.scan_gently
+        outcome = self._scan(heap, usage, method)
+        self._supervisor.let_go()
+        return outcome
+
+    def scan_at_exit(self, heap: Attachment, usage: Usage, hold: Hold) -> ScanOutcome:
+        def scan_held(scanner: Scanner) -> Reachability:
+            # The kernel takes such a process's pages away at once, held or not.
+            if self._kernel.describe(heap.process.live_folder()).is_oom_victim:
+                raise ScanFailed(CaveatKind.OOM_KILLED)
+            if heap.attached_root and os.WTERMSIG(hold.wait_status) == signal.SIGKILL:
+                raise ScanFailed(CaveatKind.WAS_KILLED)
+            dead = finished_stack(self._stacks, heap.process, hold.threads)
+            found = scanner.scan_held(hold.threads, dead)
+            if not self._supervisor.renew(hold):
+                raise ScanFailed(CaveatKind.HAS_EXITED)
+            return found
+
+        return self._scan(heap, usage, scan_held, hold)
+
+    def _scan(
+        self,
+        heap: Attachment,
+        usage: Usage,
+        method: Callable[[Scanner], Reachability],
+        hold: Hold | None = None,
+    ) -> ScanOutcome:
+        def show_progress(describe: Callable[[], str]) -> None:
+            if heap.is_cut_off:
+                raise ScanFailed(CaveatKind.PROBES_REMOVED)
+            if self._progress.is_due():
+                self._progress.show(f"Scanning {heap.process} for lost memory: {describe()}")
+                if hold:
+                    self._supervisor.renew(hold)
+
+        if not self._options.scan:
+            return ScanOutcome(not_scanned=Caveat(CaveatKind.SCAN_TURNED_OFF))
+        if heap.is_cut_off:
+            return ScanOutcome(not_scanned=Caveat(CaveatKind.PROBES_REMOVED))
+        if not usage["blocks"]:
+            return ScanOutcome()
+        table = BlockTable(
+            self._tables, heap.mm_id, self._functions, may_miss_frees=heap.may_miss_frees(usage)
+        )
+        try:
+            if heap.is_blind:
+                raise ScanFailed(CaveatKind.PROBES_SILENT)
+            with self._progress:
+                found = method(
+                    Scanner(
+                        self._kernel,
+                        self._supervisor,
+                        heap.process,
+                        table,
+                        heap.glibc,
+                        show_progress,
+                    )
+                )
+            found = self._trusted(heap, usage, table, found)
+            return replace(table.tables_read, reachability=found, blocks=table.scanned)
+        except ScanFailed as failure:
+            reason = failure.caveat
+        except TooManyPointers:
+            reason = Caveat(CaveatKind.TOO_MANY_POINTERS)
+        except Interrupted:
+            reason = Caveat(CaveatKind.SCAN_INTERRUPTED)
+        except (ProcessLookupError, FileNotFoundError):
+            reason = Caveat(CaveatKind.HAS_EXITED)
+        return replace(table.tables_read, not_scanned=reason)
+
+    def _trusted(
+        self, heap: Attachment, usage: Usage, table: BlockTable, found: Reachability
+    ) -> Reachability:
+        """Returns what still holds, given that a block whose free was missed would look lost."""
+        if heap.is_cut_off:
+            raise ScanFailed(CaveatKind.PROBES_REMOVED)
+        if self._kernel.dropped().events:
+            raise ScanFailed(CaveatKind.EVENTS_DROPPED)
+        if self._kernel.describe(heap.process.live_folder()).mm_id != heap.mm_id:
+            raise ScanFailed(CaveatKind.CALLED_EXEC)
+        # Only glibc's free blocks can be told, so under the others a missed free must be ruled out.
+        if table.may_miss_frees and not heap.glibc and found.unreached.any():
+            if heap.source.can_be_bypassed():
+                raise ScanFailed(CaveatKind.FREE_AROUND_GATE)
+            is_old = table.scanned.time < max(heap.complete_since, heap.source.complete_since)
+            held_by = np.where(found.unreached & is_old, np.uint64(Place.REGISTER), found.held_by)
+            found = replace(found, held_by=held_by)
+        if heap.misses_frees(usage, self._options) and (found.unreached & ~table.from_glibc).any():
+            doubts = (*found.scan.doubts, Caveat(CaveatKind.MAYBE_FREED))
+            found = replace(found, scan=replace(found.scan, doubts=doubts))
+        return found
+
+
+def freed_in_glibc(image: ProcessImage, glibc: LoadedObject, blocks: Blocks) -> Flags:
+    """Returns which blocks glibc has back, for a report that has no scan to tell that."""
+    is_small = len(image.memory.pages) <= _MAX_PAGES_WALKED_WITH_NO_SCAN
+    chunks = walk_chunks(image, glibc) if is_small else NO_CHUNKS
+    return chunks.have_freed(image.memory, blocks.address, blocks.size)
+
+
+def are_from_glibc(blocks: Blocks, totals: Totals, functions: Sequence[Function]) -> Flags:
+    keys, origins = totals.origins
+    is_glibc = np.array([each.allocator == GLIBC for each in functions], bool)
+    return ~np.isin(blocks.origin, keys[~is_glibc[origins["function"]] & (origins["bytes"] > 0)])
+
+
+def finished_stack(
+    stacks: StackCollector, process: Process, threads: Sequence[HeldThread]
+) -> list[Span]:
+    """Returns the main thread's stack if that is no root.
+
+    Once main has returned, what its thread's stack and registers still hold is stale.
+    """
+    if not any(thread.tid == process.pid for thread in threads):
+        return []
+    (stack,) = stacks.named([stacks.of_waiting_thread(process, process.pid)])
+    exit_at = next((at for at, f in enumerate(stack.frames) if f.function == "exit"), None)
+    if exit_at is None or stack.cut:
+        return []
+    # In a static program, the C library's frames are told by their names alone.
+    caller = stack.frames[exit_at + 1].function or ""
+    if not caller.startswith("__libc_start") and own_frame_index(stack) != len(stack.frames) - 1:
+        return []
+    top = Stat.read(process.folder).stack_start
+    return [(each.start, top) for each in read_mappings(process) if each.path == "[stack]"]

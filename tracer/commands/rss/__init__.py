@@ -1,0 +1,1 @@
+"""`rss`: which processes grow, in what memory, and which code touches it."""

@@ -1,0 +1,1 @@
+"""`spin`: threads that use CPU time and make no progress."""

@@ -1,0 +1,1 @@
+"""`syscalls`: a stream of system calls, and their summary."""

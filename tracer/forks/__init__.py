@@ -1,1 +1,0 @@
-"""The `forkcrash` investigation: children that die or hang."""

@@ -1,1 +1,0 @@
-"""The `leaks` investigation: which code holds heap memory."""

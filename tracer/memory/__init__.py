@@ -1,0 +1,1 @@
+"""What a process's heap holds, and what can still reach it."""

@@ -1,0 +1,1 @@
+"""Which blocks of a process image are reachable, and which are lost."""

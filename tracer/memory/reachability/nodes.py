@@ -1,0 +1,62 @@
+"""The nodes of a scan: the recorded blocks, and every other block that glibc has handed out."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tracer.arrays import Flags, Words
+from tracer.memory.glibc.chunks import Chunks, usable_sizes
+from tracer.memory.reachability.extents import Extents
+
+# Blocks are aligned to this, so the bits below it may hold a tag.
+_ALIGNMENT = 16
+_LARGEST_HEADER = 128
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """The blocks that the probes saw, in order."""
+
+    starts: Words
+    sizes: Words
+    from_glibc: Flags
+    # Those that the allocator has back, though no free of them was seen.
+    freed: Flags
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """The blocks of a scan, in the order of their addresses."""
+
+    extents: Extents
+    # For each node: whether it was recorded. For each recorded block: whether it is a node.
+    is_recorded: Flags
+    is_node: Flags
+
+    @classmethod
+    def of(cls, blocks: Recorded, chunks: Chunks) -> "Nodes":
+        """A pool's arena holds other blocks. It is no node, so it counts as a root and as kept."""
+        is_node = ~blocks.freed
+        starts, sizes = blocks.starts[is_node], blocks.sizes[is_node]
+        from_glibc, room = blocks.from_glibc[is_node], np.diff(starts, append=np.uint64(2**63))
+        is_node[~blocks.freed] = is_plain = sizes <= room
+        recorded = Extents(
+            starts,
+            np.maximum(sizes, np.minimum(room, _ALIGNMENT)),
+            np.where(from_glibc, usable_sizes(sizes), sizes),
+            from_glibc & (sizes <= _LARGEST_HEADER) & (sizes % 8 == 0),
+        ).where(is_plain)
+
+        # The last recorded block that starts before a chunk's end is the one that may be in it.
+        last = starts.searchsorted(chunks.starts + chunks.sizes)
+        reached = np.append(np.uint64(0), np.maximum.accumulate(starts + np.maximum(sizes, 1)))
+        is_other = reached[last] <= chunks.starts
+        others, usable = chunks.starts[is_other], chunks.sizes[is_other]
+        at = recorded.starts.searchsorted(others)
+        extents = Extents(
+            np.insert(recorded.starts, at, others),
+            np.insert(recorded.sizes, at, usable),
+            np.insert(recorded.usable, at, usable),
+            np.insert(recorded.may_be_header, at, usable <= _LARGEST_HEADER),
+        )
+        return cls(extents, np.insert(np.ones(len(recorded), bool), at, False), is_node)

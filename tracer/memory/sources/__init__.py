@@ -1,0 +1,1 @@
+"""Block sources: the ways in which a process's blocks come to be recorded."""

@@ -1,0 +1,1 @@
+"""A process: its image, its files in /proc, and ptrace."""

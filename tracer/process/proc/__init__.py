@@ -1,0 +1,1 @@
+"""A live process, as /proc shows it."""

@@ -1,0 +1,35 @@
+"""What a process has mapped, and the files behind its mappings."""
+
+import os
+import re
+from pathlib import Path
+
+from tracer.binary.elf import open_regular
+from tracer.process.image.mappings import Mapping
+from tracer.process.proc.process import DELETED, Process, read_text
+
+_LINE = re.compile(r"^(\w+)-(\w+) (\S+) (\w+) (\S+) (\d+) *(.*)$", re.MULTILINE)
+
+
+def parse_mappings(text: str) -> list[Mapping]:
+    return [
+        Mapping(
+            int(start, 16),
+            int(end, 16),
+            permissions,
+            int(offset, 16),
+            device,
+            int(inode),
+            path.removesuffix(DELETED),
+        )
+        for start, end, permissions, offset, device, inode, path in _LINE.findall(text)
+    ]
+
+
+def read_mappings(process: Process) -> list[Mapping]:
+    return parse_mappings(read_text(process.live_folder() / "maps"))
+
+
+def open_mapped_file(folder: Path, start: int, end: int) -> int:
+    """Opens the very file that is mapped, even if it was replaced or is in another namespace."""
+    return open_regular(os.fspath(folder / f"map_files/{start:x}-{end:x}"))

@@ -1,0 +1,1 @@
+"""All use of ptrace. A helper process stops threads so that no target can tell."""

@@ -1,0 +1,1 @@
+"""What the BPF programs see, read back into Python."""

@@ -1,0 +1,1 @@
+"""The kernel's tables of blocks, and their history over a trace."""

@@ -1,0 +1,1 @@
+"""Finds the threads that use CPU time and make no progress."""

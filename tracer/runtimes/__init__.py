@@ -1,0 +1,1 @@
+"""Language runtimes that manage a heap of their own."""

@@ -1,1 +1,0 @@
-"""The `spin` investigation: threads that burn CPU and get nowhere."""

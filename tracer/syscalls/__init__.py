@@ -1,1 +1,0 @@
-"""The `syscalls` investigation: a stream of calls, and their summary."""

@@ -1,1 +1,0 @@
-"""A live process: selection, launch, mappings and memory."""
