@@ -25,7 +25,7 @@ class Blocks:
     def __len__(self) -> int:
         return len(self.address)
 
-    def where(self, chosen: Records) -> "Blocks":
+    def where(self, chosen: Records) -> Blocks:
         if chosen.all():
             return self
         return Blocks(*(column[chosen] for column in vars(self).values()))

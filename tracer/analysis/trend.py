@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,6 @@ _LEAST_STEPS = 3
 _SLOWING = 0.3
 # By chance alone, the floor of a steady pool often rises by once or twice its noise.
 _NOISE_MARGIN = 4
-
-T = TypeVar("T")
 
 
 def growth_per_second(times: Sequence[float], sizes: NDArray[Any]) -> NDArray[np.float64]:
@@ -53,7 +51,7 @@ def per_hour(rate: float, times: Sequence[float]) -> int | None:
     return round(rate * 3600) if rate and times[-1] - times[0] >= LEAST_SECONDS_FOR_RATE else None
 
 
-class Series(Generic[T]):
+class Series[T]:
     """Evenly spaced samples of a run of any length, in constant memory."""
 
     def __init__(self, first_step: float, capacity: int = 64) -> None:

@@ -102,7 +102,7 @@ class ElfFile:
         ]
 
     @classmethod
-    def from_bytes(cls, content: bytes, path: str) -> "ElfFile":
+    def from_bytes(cls, content: bytes, path: str) -> ElfFile:
         descriptor = memfd_create("elf")
         os.write(descriptor, content)
         return cls(descriptor, path)
@@ -234,7 +234,7 @@ class ElfFile:
             headers = self._table(_layouts().Elf_Shdr, self._header.e_shoff, self._header.e_shnum)
             strings = headers[self._header.e_shstrndx]
             names = self.read(strings.sh_offset, min(strings.sh_size, 2**20))
-        except (MalformedElf, IndexError):
+        except MalformedElf, IndexError:
             return []
         return [
             (

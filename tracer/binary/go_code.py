@@ -17,7 +17,7 @@ _TABLE_START = re.compile(re.escape(MAGIC_1_18) + b"|" + re.escape(MAGIC_1_20))
 _MAX_FALSE_STARTS = 64
 _MAX_RECENT = 4
 
-_recent: dict[FileIdentity, "GoCode | None"] = {}
+_recent: dict[FileIdentity, GoCode | None] = {}
 
 
 def is_go(elf: ElfFile) -> bool:

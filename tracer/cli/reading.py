@@ -16,6 +16,7 @@ from tracer.errors import MemtraceError
 from tracer.render.text import join_words
 from tracer.render.view import View
 from tracer.render.words import describe_filter
+lazy from tracer.binary.renaming import Renamer
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,6 @@ class ReadOptions:
             ) from None
 
     def _read_renamed(self, path: Path) -> Capture:
-        from tracer.binary.renaming import Renamer
 
         renamer = Renamer(self.debug_dirs, debuginfod=self.debuginfod)
         capture = open_capture(path, renamer)

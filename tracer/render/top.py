@@ -23,7 +23,7 @@ def top_table(profile: Profile, rows: int) -> str:
     numbers = {name: index for index, name in enumerate(set(labels.values()))}
     sums = np.zeros(len(numbers), np.int64)
     weights = chain.from_iterable(
-        map(repeat, (s.weight for s in profile.stacks), map(len, functions))
+        map(repeat, (s.weight for s in profile.stacks), map(len, functions), strict=True)
     )
     members = map(numbers.__getitem__, chain.from_iterable(functions))
     np.add.at(sums, np.fromiter(members, np.int64), np.fromiter(weights, np.int64))

@@ -153,7 +153,7 @@ class Targets:
                 executable = str(process.executable())
             else:
                 _add_running(investigation, process)
-        except (ProcessLookupError, FileNotFoundError):
+        except ProcessLookupError, FileNotFoundError:
             ending = describe_ending(_ending(investigation, process) or Ending())
             raise MemtraceError(
                 f"{process} {ending} before tracing could start.",

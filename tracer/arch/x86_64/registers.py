@@ -62,7 +62,7 @@ class Registers(ctypes.Structure):
         """The values that the thread may still use."""
         return [getattr(self, name) for name in (_LIVE_IN_CALL if self.is_in_call else REGISTERS)]
 
-    def copy(self) -> "Registers":
+    def copy(self) -> Registers:
         return Registers.from_buffer_copy(self)
 
     def set_argument(self, position: int, value: int) -> None:

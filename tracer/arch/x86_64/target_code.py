@@ -28,7 +28,7 @@ class Code:
     content: bytes
     labels: dict[str, int]
 
-    def with_words(self, words: Mapping[str, int]) -> "Code":
+    def with_words(self, words: Mapping[str, int]) -> Code:
         """Returns a copy that has these 64-bit values at these labels."""
         content = bytearray(self.content)
         for label, value in words.items():

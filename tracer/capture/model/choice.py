@@ -4,11 +4,8 @@ import enum
 from typing import Any
 
 
-class Choice(str, enum.Enum):
+class Choice(enum.StrEnum):
     """An enum whose value is its name in a capture file. Such a value never changes."""
-
-    def __str__(self) -> str:
-        return str(self.value)
 
     @staticmethod
     def _generate_next_value_(name: str, start: int, count: int, last_values: list[Any]) -> str:

@@ -14,7 +14,7 @@ class Ending:
     is_oom_victim: bool = False
 
     @classmethod
-    def of(cls, wait_status: int, *, is_oom_victim: bool = False) -> "Ending":
+    def of(cls, wait_status: int, *, is_oom_victim: bool = False) -> Ending:
         if is_oom_victim:
             return cls(signal="SIGKILL", is_oom_victim=True)
         number = wait_status & 0x7F

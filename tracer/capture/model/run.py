@@ -16,7 +16,7 @@ class Dropped:
     stacks: int = 0
     events: int = 0
 
-    def __add__(self, other: "Dropped") -> "Dropped":
+    def __add__(self, other: Dropped) -> Dropped:
         return Dropped(
             self.allocations + other.allocations,
             self.stacks + other.stacks,
@@ -78,6 +78,6 @@ class Capture:
     def items(self) -> tuple[Any, ...]:
         return tuple(getattr(self, self.stacks_member))
 
-    def with_items(self, items: Iterable[Any]) -> "Capture":
+    def with_items(self, items: Iterable[Any]) -> Capture:
         changes: dict[str, Any] = {self.stacks_member: tuple(items)}
         return replace(self, **changes)

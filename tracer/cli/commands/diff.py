@@ -9,6 +9,17 @@ import click
 from tracer.cli.options import Parsed, format_options
 from tracer.errors import MemtraceError
 from tracer.units import parse_size
+lazy from tracer.analysis.checking import why_incomplete
+lazy from tracer.analysis.diff import compare
+lazy from tracer.capture.model.heap import HeapCapture
+lazy from tracer.capture.model.rss import RssCapture
+lazy from tracer.cli.checking import end_check
+lazy from tracer.cli.reading import ReadOptions
+lazy from tracer.render.caveat_words import describe_caveat
+lazy from tracer.render.diff_text import diff_report
+lazy from tracer.render.html_report import html_diff
+lazy from tracer.render.json_report import json_diff
+lazy from tracer.render.text_layout import report_text
 
 
 def _parse_units(text: str) -> tuple[float, float]:
@@ -66,17 +77,6 @@ def diff(
       memtrace diff 8.6.mtrace 8.8.mtrace --per 100000
       memtrace diff main.mtrace branch.mtrace --check --threshold 5%
     """
-    from tracer.analysis.checking import why_incomplete
-    from tracer.analysis.diff import compare
-    from tracer.capture.model.heap import HeapCapture
-    from tracer.capture.model.rss import RssCapture
-    from tracer.cli.checking import end_check
-    from tracer.cli.reading import ReadOptions
-    from tracer.render.caveat_words import describe_caveat
-    from tracer.render.diff_text import diff_report
-    from tracer.render.html_report import html_diff
-    from tracer.render.json_report import json_diff
-    from tracer.render.text_layout import report_text
 
     options = ReadOptions(**values)
     before, after = options.read(old, new)

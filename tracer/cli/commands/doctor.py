@@ -8,6 +8,12 @@ import click
 from tracer.cli.terminal import terminal
 from tracer.errors import MemtraceError
 from tracer.render.text import document, facts
+lazy from tracer import cache
+lazy from tracer.kernel.calibration import measure_traps
+lazy from tracer.kernel.programs import PERF_UPROBE
+lazy from tracer.kernel.requirements import CHECKS
+lazy from tracer.recording.blocks.tables import HEAP_FILES
+lazy from tracer.recording.channel import KernelChannel
 
 
 @click.command()
@@ -18,7 +24,6 @@ def doctor() -> None:
     Example:
       sudo memtrace doctor
     """
-    from tracer.kernel.requirements import CHECKS
 
     rows = []
     for check in CHECKS:
@@ -41,11 +46,6 @@ def doctor() -> None:
 
 
 def _try_probes() -> Iterator[tuple[str, str]]:
-    from tracer import cache
-    from tracer.kernel.calibration import measure_traps
-    from tracer.kernel.programs import PERF_UPROBE
-    from tracer.recording.blocks.tables import HEAP_FILES
-    from tracer.recording.channel import KernelChannel
 
     with contextlib.closing(KernelChannel(HEAP_FILES)) as kernel:
         programs = kernel.programs

@@ -1,6 +1,10 @@
 """`memtrace forkcrash`."""
 
 from tracer.cli.options import TraceOptions, payloads_option, trace_command
+lazy from tracer.cli.running import run_trace
+lazy from tracer.commands.forkcrash.investigation import ForksInvestigation
+lazy from tracer.kernel.requirements import require_tracing
+lazy from tracer.render.view import View
 
 
 @trace_command()
@@ -15,10 +19,6 @@ def forkcrash(options: TraceOptions, payloads: bool) -> None:
       sudo memtrace forkcrash -n sge_execd
       sudo memtrace forkcrash --check -- ./run-tests
     """
-    from tracer.cli.running import run_trace
-    from tracer.commands.forkcrash.investigation import ForksInvestigation
-    from tracer.kernel.requirements import require_tracing
-    from tracer.render.view import View
 
     require_tracing()
     run_trace(options, lambda: ForksInvestigation(options.names, payloads=payloads), View())

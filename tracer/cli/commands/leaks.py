@@ -15,6 +15,14 @@ from tracer.cli.options import (
     trace_command,
     view_options,
 )
+lazy from tracer.analysis.suppressions import read_rules
+lazy from tracer.cli.running import run_trace
+lazy from tracer.commands.leaks.investigation import HeapInvestigation
+lazy from tracer.commands.leaks.options import HeapOptions
+lazy from tracer.kernel.requirements import require_tracing
+lazy from tracer.memory.allocators.functions import Signature
+lazy from tracer.memory.allocators.search import AllocatorChoice
+lazy from tracer.render.view import View
 
 _FAST_SAMPLE, _MAX_SAMPLE = 2**18, 2**30
 
@@ -136,15 +144,6 @@ def leaks(
         )
     if free_fns and not alloc_fns:
         raise click.UsageError("--free-fn needs an --alloc-fn.")
-
-    from tracer.analysis.suppressions import read_rules
-    from tracer.cli.running import run_trace
-    from tracer.commands.leaks.investigation import HeapInvestigation
-    from tracer.commands.leaks.options import HeapOptions
-    from tracer.kernel.requirements import require_tracing
-    from tracer.memory.allocators.functions import Signature
-    from tracer.memory.allocators.search import AllocatorChoice
-    from tracer.render.view import View
 
     pool = (
         *((name, Signature(size=position, may_throw=True)) for name, position in alloc_fns),

@@ -2,16 +2,20 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 
 from tracer.cli.options import format_options
 from tracer.errors import MemtraceError
-
-if TYPE_CHECKING:
-    from tracer.capture.model.run import Capture
-    from tracer.render.view import View
+lazy from tracer.capture.model.rss import RssCapture
+lazy from tracer.capture.model.run import Capture
+lazy from tracer.cli.checking import check_capture
+lazy from tracer.cli.reading import ReadOptions
+lazy from tracer.render import html_report, json_report, pprof, top
+lazy from tracer.render.renderers import renderer_of
+lazy from tracer.render.report import text_report
+lazy from tracer.render.view import View
 
 
 @click.command()
@@ -26,8 +30,6 @@ def report(file: Path, **values: Any) -> None:
       memtrace report lrmd.mtrace --format html -o lrmd.html
       memtrace report lrmd.mtrace --debug-dir ./debug --focus libcrm
     """
-    from tracer.cli.checking import check_capture
-    from tracer.cli.reading import ReadOptions
 
     options = ReadOptions(**values)
     (capture,) = options.read(file)
@@ -36,11 +38,7 @@ def report(file: Path, **values: Any) -> None:
         check_capture(capture)
 
 
-def _render(capture: "Capture", form: str, view: "View") -> Iterable[str | bytes]:
-    from tracer.capture.model.rss import RssCapture
-    from tracer.render import html_report, json_report, pprof, top
-    from tracer.render.renderers import renderer_of
-    from tracer.render.report import text_report
+def _render(capture: Capture, form: str, view: View) -> Iterable[str | bytes]:
 
     if form == "json":
         return json_report.json_report(capture, view)

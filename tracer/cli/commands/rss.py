@@ -3,6 +3,11 @@
 import click
 
 from tracer.cli.options import DURATION, TraceOptions, trace_command, view_options
+lazy from tracer.cli.running import run_trace
+lazy from tracer.commands.rss.faults import FaultsInvestigation
+lazy from tracer.commands.rss.investigation import RssInvestigation
+lazy from tracer.kernel.requirements import check_proc, require_tracing
+lazy from tracer.render.view import View
 
 
 @trace_command()
@@ -21,18 +26,11 @@ def rss(options: TraceOptions, interval: float | None, stacks: bool, top: int, s
       memtrace rss -n 'pacemaker*' -d 18h -w night.mtrace
       sudo memtrace rss --stacks -p 812 -d 5m
     """
-    from tracer.cli.running import run_trace
-    from tracer.commands.rss.investigation import RssInvestigation
-    from tracer.kernel.requirements import check_proc
-    from tracer.render.view import View
 
     if not stacks:
         check_proc()
         run_trace(options, RssInvestigation, View(top, sort), interval=interval, live_table=True)
         return
-
-    from tracer.commands.rss.faults import FaultsInvestigation
-    from tracer.kernel.requirements import require_tracing
 
     require_tracing()
     run_trace(options, FaultsInvestigation, View(top, sort), interval=interval)

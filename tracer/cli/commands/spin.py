@@ -3,6 +3,11 @@
 from dataclasses import replace
 
 from tracer.cli.options import TraceOptions, payloads_option, trace_command
+lazy from tracer.cli.running import run_trace
+lazy from tracer.commands.spin.investigation import SpinsInvestigation
+lazy from tracer.kernel.requirements import require_tracing
+lazy from tracer.recording.spins.busy_threads import busy_processes
+lazy from tracer.render.view import View
 
 _SURVEY_SECONDS = 2
 
@@ -19,11 +24,6 @@ def spin(options: TraceOptions, payloads: bool) -> None:
       sudo memtrace spin
       sudo memtrace spin -n puppet
     """
-    from tracer.cli.running import run_trace
-    from tracer.commands.spin.investigation import SpinsInvestigation
-    from tracer.kernel.requirements import require_tracing
-    from tracer.recording.spins.busy_threads import busy_processes
-    from tracer.render.view import View
 
     require_tracing()
     found = () if options.has_target else tuple(busy_processes())

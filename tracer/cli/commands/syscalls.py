@@ -3,6 +3,11 @@
 import click
 
 from tracer.cli.options import TraceOptions, payloads_option, trace_command
+lazy from tracer.cli.running import run_trace
+lazy from tracer.commands.syscalls.investigation import CallsInvestigation, CallsOptions
+lazy from tracer.kernel.requirements import require_tracing
+lazy from tracer.recording.syscalls.plans import choose_calls
+lazy from tracer.render.view import View
 
 
 @trace_command()
@@ -37,11 +42,6 @@ def syscalls(
       sudo memtrace syscalls -n sge_execd -f --failed -k
       sudo memtrace syscalls -c -- ./server --once
     """
-    from tracer.cli.running import run_trace
-    from tracer.commands.syscalls.investigation import CallsInvestigation, CallsOptions
-    from tracer.kernel.requirements import require_tracing
-    from tracer.recording.syscalls.plans import choose_calls
-    from tracer.render.view import View
 
     try:
         chosen = choose_calls(expressions)

@@ -101,14 +101,14 @@ class Attacher:
             objects = loaded_objects(process, must_be_settled=is_patient)
             if not space.is_current or not objects:
                 raise NotReady(process)
-        except (ProcessLookupError, FileNotFoundError):
+        except ProcessLookupError, FileNotFoundError:
             # The thread that execs takes the main thread's place, which has none for a moment.
             if process.has_exited:
                 raise
             raise NotReady(process) from None
         try:
             self._attach_to(heap, space, objects, hold)
-        except (OSError, MemtraceError):
+        except OSError, MemtraceError:
             if space.is_current or process.has_exited:
                 raise
             raise NotReady(process) from None
@@ -255,7 +255,7 @@ class Attacher:
             self.attach_later(heap)
         except MemtraceError as error:
             self.give_up(heap, Caveat(CaveatKind.NO_LONGER_TRACED, name=error.cause))
-        except (ProcessLookupError, FileNotFoundError):
+        except ProcessLookupError, FileNotFoundError:
             pass
 
     def _on_exec(self, record: bytes) -> None:

@@ -120,7 +120,7 @@ class HeapInvestigation(Investigation):
                     f"-f holds each new child with ptrace, and a debugger has {process}.",
                     "Detach the debugger, or leave out -f.",
                 ) from None
-            except (ProcessLookupError, FileNotFoundError):
+            except ProcessLookupError, FileNotFoundError:
                 continue
         # The scan must begin as soon as the trace ends.
         if self._options.scan:

@@ -163,7 +163,7 @@ class HeapScanner:
             reason = Caveat(CaveatKind.TOO_MANY_POINTERS)
         except Interrupted:
             reason = Caveat(CaveatKind.SCAN_INTERRUPTED)
-        except (ProcessLookupError, FileNotFoundError):
+        except ProcessLookupError, FileNotFoundError:
             reason = Caveat(CaveatKind.HAS_EXITED)
         return replace(table.tables_read, not_scanned=reason)
 

@@ -28,7 +28,7 @@ class Residency:
     own: Words
 
     @classmethod
-    def read(cls, process: Process) -> "Residency":
+    def read(cls, process: Process) -> Residency:
         now = time.monotonic_ns()
         mappings = [
             each
@@ -42,7 +42,7 @@ class Residency:
             )
             return cls(now, *(np.concatenate([_NO_PAGES, *parts]) for parts in found))
 
-    def with_later(self, faults: Blocks) -> "Residency":
+    def with_later(self, faults: Blocks) -> Residency:
         """Adds the pages that were written to since, for a process that can no longer be asked."""
         written = faults.address[(faults.time > self.time) & (faults.size > 0)]
         return Residency(self.time, np.union1d(self.pages, written), self.own)

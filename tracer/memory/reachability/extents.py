@@ -31,7 +31,7 @@ class Pointers:
     # and a loop leaves a pointer to the end of its block behind.
     is_weak: Flags
 
-    def where(self, chosen: Flags) -> "Pointers":
+    def where(self, chosen: Flags) -> Pointers:
         return Pointers(*(column[chosen] for column in vars(self).values()))
 
     @property
@@ -54,7 +54,7 @@ class Extents:
     def __len__(self) -> int:
         return len(self.starts)
 
-    def where(self, chosen: Flags) -> "Extents":
+    def where(self, chosen: Flags) -> Extents:
         return Extents(
             self.starts[chosen], self.sizes[chosen], self.usable[chosen], self.may_be_header[chosen]
         )

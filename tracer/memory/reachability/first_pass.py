@@ -27,7 +27,7 @@ class Links:
     weak: Graph
     chunks: Chunks
 
-    def after_second_walk(self, chunks: Chunks) -> "Links":
+    def after_second_walk(self, chunks: Chunks) -> Links:
         """Corrects the links by a second walk of the chunks.
 
         Only what is free after the pass held nothing live. A chunk that changed was not lost.

@@ -112,7 +112,7 @@ class Graph:
             indirect[first[~is_entered]] = False
         return indirect
 
-    def among(self, chosen: Flags) -> "Graph":
+    def among(self, chosen: Flags) -> Graph:
         """The edges between some blocks, numbered anew, with no roots."""
         sources, targets = self._all_edges()
         kept, numbers = chosen[sources] & chosen[targets], renumbered(chosen)
@@ -120,7 +120,7 @@ class Graph:
         part._edges = [(numbers[sources[kept]], numbers[targets[kept]])]
         return part
 
-    def add_among(self, other: "Graph", chosen: Flags, held_by: Words) -> None:
+    def add_among(self, other: Graph, chosen: Flags, held_by: Words) -> None:
         """Adds another graph's pointers to the chosen blocks, which are those of this one.
 
         `held_by` has the root of each block that is not chosen.

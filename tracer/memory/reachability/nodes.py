@@ -34,7 +34,7 @@ class Nodes:
     is_node: Flags
 
     @classmethod
-    def of(cls, blocks: Recorded, chunks: Chunks) -> "Nodes":
+    def of(cls, blocks: Recorded, chunks: Chunks) -> Nodes:
         """A pool's arena holds other blocks. It is no node, so it counts as a root and as kept."""
         is_node = ~blocks.freed
         starts, sizes = blocks.starts[is_node], blocks.sizes[is_node]

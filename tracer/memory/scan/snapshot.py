@@ -82,7 +82,7 @@ class Snapshotter:
                         batch = pages[at : at + BATCH_PAGES]
                         memory.read_into(batch, rows[at : at + len(batch)])
                     self._held.read_first(_QUEUE_SECONDS)
-            except (TooSlow, ProcessLookupError):
+            except TooSlow, ProcessLookupError:
                 continue
             except PermissionError:
                 return None

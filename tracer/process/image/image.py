@@ -34,7 +34,7 @@ class ThreadState:
     is_in_call: bool
 
     @classmethod
-    def of(cls, tid: int, registers: Registers, vectors: bytes = b"") -> "ThreadState":
+    def of(cls, tid: int, registers: Registers, vectors: bytes = b"") -> ThreadState:
         values = np.array(registers.live_values, np.uint64)
         wide = np.frombuffer(vectors, np.uint64, len(vectors) // 8)
         return cls(

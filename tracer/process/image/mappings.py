@@ -45,7 +45,7 @@ class Mapping:
     def is_io_uring(self) -> bool:
         return self.path == IO_URING
 
-    def guards(self, above: "Mapping") -> bool:
+    def guards(self, above: Mapping) -> bool:
         """Whether it is inaccessible and lies just below, as the guard of a thread's stack does."""
         return self.end == above.start and self.permissions.startswith("---")
 

@@ -31,7 +31,7 @@ class Memory(Protocol):
     def batches(self) -> Iterator[tuple[Words, Words]]:
         """Yields some pages' addresses, and their words, one row a page. Rows may be reused."""
 
-    def among(self, pages: Words) -> "Memory":
+    def among(self, pages: Words) -> Memory:
         """Returns the same memory, limited to these pages."""
 
     def run_from(self, page: int, most: int) -> Words:
@@ -56,7 +56,7 @@ class CopiedMemory:
     def batches(self) -> Iterator[tuple[Words, Words]]:
         return ((self.pages[part], self._rows[part]) for part in batch_slices(self.pages))
 
-    def among(self, pages: Words) -> "CopiedMemory":
+    def among(self, pages: Words) -> CopiedMemory:
         return CopiedMemory(pages, self._rows[self.pages.searchsorted(pages)])
 
     def run_from(self, page: int, most: int) -> Words:

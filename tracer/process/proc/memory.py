@@ -50,7 +50,7 @@ class LiveMemory:
             self.read_into(pages, buffer[: len(pages)])
             yield pages, buffer[: len(pages)]
 
-    def among(self, pages: Words) -> "LiveMemory":
+    def among(self, pages: Words) -> LiveMemory:
         return LiveMemory(self._process, pages, self._checkpoint, self.unreadable)
 
     def run_from(self, page: int, most: int) -> Words:
@@ -88,5 +88,5 @@ class LiveMemory:
         self._checkpoint()
         try:
             return os.pread(self._file.fileno(), size, address)
-        except (OSError, OverflowError):
+        except OSError, OverflowError:
             return b""

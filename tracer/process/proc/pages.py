@@ -34,7 +34,7 @@ class PageMap:
         self._file = (self._folder / "pagemap").open("rb", buffering=0)
         self._regions = np.empty((_SCANNED_REGIONS, 3), np.uint64)
 
-    def __enter__(self) -> "PageMap":
+    def __enter__(self) -> PageMap:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -49,7 +49,7 @@ class Stat:
     wait_status: int
 
     @classmethod
-    def read(cls, folder: Path) -> "Stat":
+    def read(cls, folder: Path) -> Stat:
         head, _, tail = read_text(folder / "stat").rpartition(") ")
         fields, ticks = tail.split(), os.sysconf("SC_CLK_TCK")
         return cls(

@@ -31,7 +31,7 @@ def find_by_pid(pid: int) -> Process:
         if stat.is_kernel_thread:
             raise _kernel_thread(f"{stat.name} ({pid})")
         process = Process(int(read_status(folder)["Tgid"]))
-    except (FileNotFoundError, ProcessLookupError):
+    except FileNotFoundError, ProcessLookupError:
         raise MemtraceError(
             f"There is no process {pid}.", "Look its pid up with `ps -e`, or use -n NAME."
         ) from None

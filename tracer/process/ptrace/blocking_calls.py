@@ -57,7 +57,7 @@ class Call:
     # Whether its socket has a time-out.
     is_timed: bool = False
 
-    def with_arguments(self, name: str, *first: int) -> "Call":
+    def with_arguments(self, name: str, *first: int) -> Call:
         rest = self.arguments[len(first) :] if name == self.name else (0,) * (6 - len(first))
         return replace(self, name=name, arguments=(*first, *rest))
 

@@ -47,7 +47,7 @@ def as_resumed(registers: Registers) -> Registers:
 
 def begin_restart(
     tracee: Tracee, time_out: TimeOut | None, wakeups: Wakeups
-) -> "CallRestart | TimeOutChange | None":
+) -> CallRestart | TimeOutChange | None:
     """Arranges for an interrupted call to go on, at a stop that is no system call's.
 
     Returns what is left to do, if anything.

@@ -15,7 +15,6 @@ import time
 from collections import deque
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import TypeVar
 
 from tracer.arch.cpu import SYSTEM_CALLS
 from tracer.process.proc.address_space import AddressSpace
@@ -28,7 +27,6 @@ from tracer.process.ptrace.thread import Thread
 from tracer.process.ptrace.tracee import Event, Tracee, next_with_news
 from tracer.process.ptrace.wakeups import Wakeups
 
-T = TypeVar("T")
 _MAX_UNREAD_HOLDS = 10_000
 _STOP_SECONDS = _GATHER_SECONDS = 1
 _WATCH_SECONDS, _GATHER_POLL_SECONDS = 0.02, 0.002
@@ -130,7 +128,7 @@ class Session:
         has_lasted = self.release(self._pause.number)
         return has_lasted, self._pause.seconds or 0
 
-    def run_on(self, number: int, tid: int, job: Callable[[Tracee], T]) -> T:
+    def run_on[T](self, number: int, tid: int, job: Callable[[Tracee], T]) -> T:
         """The job must leave the thread stopped, with its registers as they were."""
         if number not in self._holds or tid not in self._threads:
             raise TooSlow

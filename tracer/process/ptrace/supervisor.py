@@ -7,7 +7,7 @@ import os
 import time
 from collections.abc import Callable, Collection, Iterator
 from multiprocessing.connection import Connection
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate
 
 from tracer.errors import MemtraceError
 from tracer.process.proc.process import Process
@@ -17,8 +17,6 @@ from tracer.process.ptrace.launch import Launch, no_ptrace
 from tracer.process.ptrace.session import Session, TooSlow
 from tracer.process.ptrace.tracee import Tracee
 
-P = ParamSpec("P")
-T = TypeVar("T")
 _POLL_SECONDS = 0.1
 _EXIT_SECONDS = 0.2
 
@@ -83,7 +81,7 @@ class PtraceSupervisor:
         """Returns whether it had lasted until now."""
         return self._call(Session.release, hold.number, for_good)
 
-    def run_on(self, hold: Hold, tid: int, job: Callable[[Tracee], T]) -> T:
+    def run_on[T](self, hold: Hold, tid: int, job: Callable[[Tracee], T]) -> T:
         """Runs a job that can be pickled, in the supervisor. Raises TooSlow if the hold is over."""
         return self._call(Session.run_on, hold.number, tid, job)
 
@@ -134,7 +132,7 @@ class PtraceSupervisor:
             os.waitpid(self._process.pid, os.WNOHANG)
         os.close(self.ready_fd)
 
-    def _call(
+    def _call[**P, T](
         self, method: Callable[Concatenate[Session, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
         connection = self._start()
@@ -157,7 +155,7 @@ class PtraceSupervisor:
 def _receive(connection: Connection) -> Any:
     try:
         has_returned, value = connection.recv()
-    except (EOFError, ConnectionError):
+    except EOFError, ConnectionError:
         raise MemtraceError(
             f"memtrace's helper process, {NAME}, was killed.", "Run the command again."
         ) from None

@@ -102,7 +102,7 @@ class Tracee:
         self.stop: Stop | None = None
 
     @classmethod
-    def seize(cls, tid: int, options: int = 0) -> "Tracee":
+    def seize(cls, tid: int, options: int = 0) -> Tracee:
         """Does not stop it."""
         tracee = cls(tid)
         tracee.request(Request.SEIZE, options | _MARK_SYSTEM_CALLS)

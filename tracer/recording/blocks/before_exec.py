@@ -2,21 +2,18 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Generic, TypeVar
 
 from tracer.capture.model.caveats import Caveat, CaveatKind
 from tracer.recording.blocks.history import HeapHistory
 from tracer.recording.blocks.tables import HeapTables
 from tracer.recording.notes import Notes
 
-T = TypeVar("T")
-
 _MAX_KEPT = 8
 # A program that ran for less and held less, and then made way for another, was only a wrapper.
 _WRAPPER_NANOSECONDS, _WRAPPER_BYTES = 10**9, 2**20
 
 
-class BeforeExec(Generic[T]):
+class BeforeExec[T]:
     """Keeps the largest heaps that an exec has ended. T is what a command has of each heap."""
 
     def __init__(self, tables: HeapTables) -> None:

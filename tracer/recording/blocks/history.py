@@ -44,7 +44,7 @@ class HeapHistory:
     def end_at_exec(self, when: int) -> None:
         self.exec_time = when
 
-    def successor(self, mm_id: int, when: int) -> "HeapHistory":
+    def successor(self, mm_id: int, when: int) -> HeapHistory:
         """Returns the empty history of the process's next address space."""
         following = HeapHistory(self.process, mm_id, when)
         following.program, following.earlier_execs = (
@@ -64,7 +64,7 @@ class HeapHistory:
         self._samples.add(elapsed, self._sample(origins, other_bytes))
 
     def reading(
-        self, elapsed: float, blocks: Blocks, names: "OriginNames", other_bytes: int = 0
+        self, elapsed: float, blocks: Blocks, names: OriginNames, other_bytes: int = 0
     ) -> Reading:
         times = (*self._samples.times, elapsed)
         samples = (*self._samples.values, self._sample(names.origins, other_bytes))

@@ -34,7 +34,7 @@ def call_text(call: RawCall) -> str:
 def _argument_text(argument: Argument, call: RawCall, slot: int) -> str | None:
     try:
         return argument.show(call, slot)
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         # The call's data was full, or the program passed a length too short for the struct.
         return structures.address(call.arguments[slot])
 

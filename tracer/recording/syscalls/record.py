@@ -53,7 +53,7 @@ class CallEvent:
         self.body = record[_BODY_AT:]
 
     @property
-    def call(self) -> "RawCall":
+    def call(self) -> RawCall:
         return RawCall(self.body)
 
 
@@ -70,7 +70,7 @@ class RawCall:
         self._data = body[_DATA_AT - _BODY_AT :]
 
     @classmethod
-    def in_progress(cls, number: int, arguments: tuple[int, ...]) -> "RawCall":
+    def in_progress(cls, number: int, arguments: tuple[int, ...]) -> RawCall:
         return cls(_body.pack(number, const.CALL_RUNNING, False, *arguments, 0))
 
     @property

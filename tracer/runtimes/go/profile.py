@@ -101,7 +101,7 @@ class GoProfile:
                     os.pread(memory, _HEADER.size, address)
                 )
                 content = os.pread(memory, 8 * min(depth, _MAX_DEPTH), address + _HEADER.size)
-            except (OSError, OverflowError, struct.error):
+            except OSError, OverflowError, struct.error:
                 raise self._invalid() from None
             stack = tuple(memoryview(content[: len(content) & ~7]).cast("Q"))
             if (
