@@ -60,4 +60,6 @@ use_checkout() {
         cat "${inputs[@]}" >"$stamp"
     fi
     PATH=$root/.venv/bin:$PATH
+    # As pip does for a real install. With PYTHONDONTWRITEBYTECODE, each start would compile it all.
+    python -m compileall -q "$root/tracer"
 }

@@ -132,6 +132,10 @@ def test_nor_does_a_launched_command_wait_for_it():
         assert wait_until(lambda: state_of(command) == "Z")
 
 
+# The guard would free a target that is held up, and so hide the fault.
+FOLLOW = ("-f", "--max-overhead", "off")
+
+
 def full_pipe():
     reader, writer = os.pipe()
     os.write(writer, bytes(2**16))
@@ -142,7 +146,7 @@ def test_output_that_nobody_reads_holds_nobody_up(tmp_path):
     reader, writer = full_pipe()
     saved = tmp_path / "saved"
     with Target(build("ticker.c"), "forks") as target:
-        command = [*MEMTRACE, "leaks", "-f", "-i", 0.1, "-w", saved, "-p", target.pid]
+        command = [*MEMTRACE, "leaks", *FOLLOW, "-i", 0.1, "-w", saved, "-p", target.pid]
         with Running(command, stdout=writer, stderr=writer):
             wait_until(saved.exists)
             target.proceed("ticking")
@@ -161,7 +165,7 @@ main()
 
 
 def test_a_disk_that_hangs_holds_nobody_up(tmp_path):
-    arguments = ("leaks", "-f", "-i", 0.1, "-w", tmp_path / "saved")
+    arguments = ("leaks", *FOLLOW, "-i", 0.1, "-w", tmp_path / "saved")
     with (
         Target(build("ticker.c"), "forks") as target,
         Tracer(*arguments, "-p", target.pid, code=STUCK_DISK) as tracer,

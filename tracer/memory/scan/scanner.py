@@ -225,7 +225,9 @@ class Scanner:
             max(pause, self._snapshotter.longest_pause),
             is_exact=not reading.has_run,
             is_lower_bound=is_lower_bound,
-            doubts=tuple(sorted(unread, key=lambda each: (each.kind, each.name))),
+            doubts=tuple(
+                sorted(unread, key=lambda each: (list(CaveatKind).index(each.kind), each.name))
+            ),
         )
         names = RootNames(reading.image)
         return Reachability(scan, held_by, indirect, reading.recorded.freed, names.describe)
