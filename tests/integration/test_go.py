@@ -78,6 +78,7 @@ def test_the_c_heap_of_a_cgo_program(tmp_path, flags):
         held_by(report, "leak_in_c") == held_by(report, "main._Cfunc_leak_in_c") == (101_000, 101)
     )
     assert all(stack["complete"] for stack in stacks_with(report, "leak_in_c"))
+    assert stacks_with(report, "x_cgo_mmap") == []
     assert flat_bytes(report)["main.(*Task).DeepCopy"] > 50e6
 
 

@@ -37,6 +37,7 @@ def with_header(**changes):
         (lambda: gzip.compress(b"hello"), "neither a memtrace capture"),
         (lambda: with_header(version=99), "newer memtrace"),
         (lambda: with_header(bytes=10**12), "the limit is 256.0 MiB"),
+        (lambda: with_header(command="future"), "this memtrace lacks: future"),
         (lambda: with_header(bytes=10), "damaged"),
     ],
 )

@@ -39,3 +39,10 @@ def test_a_filter_is_mentioned_once(command, form):
     files = [ROOT / "tests/samples/1-leaks.mtrace"] * (1 + (command == "diff"))
     result = memtrace(command, *files, "--focus", "main", "--ignore", "lose", "--format", form)
     assert " ".join(result.stdout.split()).count("--ignore leave out") == 1
+
+
+def test_a_filter_says_if_there_are_no_stacks(tmp_path):
+    capture = open_capture(ROOT / "tests/samples/1-rss.mtrace").with_items(())
+    (tmp_path / "saved").write_bytes(to_bytes(capture))
+    result = memtrace("report", tmp_path / "saved", "--focus", "main")
+    assert result.stdout.startswith("There are no stacks for --focus")

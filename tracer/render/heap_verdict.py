@@ -37,7 +37,7 @@ def verdict(capture: HeapCapture, holders: Sequence[Holder]) -> str:
     if freed := [each for each in holders if each.before_exec and each.source != Source.MMAP]:
         who = capture.run.process(freed[0].pid) if len(capture.run.processes) > 1 else "It"
         sentences.append(
-            f"{who} called exec, and the figures include the {amount(freed)} that this freed."
+            f"{who} called exec, which freed {amount(freed)}. The report covers those too."
         )
     if any(each.error_bytes is not None for each in holders):
         sentences.append("The figures are sampled estimates.")

@@ -43,4 +43,6 @@ def run_facts(run: Run) -> list[Row]:
 def qualifier_of(*runs: Run) -> str | None:
     """Returns the warning that a filtered report opens with."""
     total = filter_counts(*runs)
+    if any(run.filtered for run in runs) and not (total.kept or total.left_out):
+        return "There are no stacks for --focus or --ignore to filter."
     return f"{describe_filter(total)} This is about the rest." if total.left_out else None

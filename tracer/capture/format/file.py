@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from tracer.capture.format.codec import Decoder, Encoder, Malformed, Table, member
+from tracer.capture.format.codec import Decoder, Encoder, Malformed, member
 from tracer.capture.format.fitting import cut_down
 from tracer.capture.format.migration import upgrade_from_1
 from tracer.capture.format.validation import validate
@@ -67,7 +67,11 @@ def load(path: Path, rename: Rename = lambda frames: {}) -> Capture:
     if len(body) != size:
         raise Malformed("its length is not the one in its header")
     tables = _parse(body)
-    kind = Table(KINDS)[member(header, "command", str)]
+    if not (kind := KINDS.get(member(header, "command", str))):
+        raise MemtraceError(
+            f"{path} is from a command that this memtrace lacks: {header['command'][:40]}.",
+            "Install a newer memtrace.",
+        )
     if header["version"] < VERSION:
         upgrade_from_1(tables)
     decoder = Decoder(member(tables, "frames", list), member(tables, "stacks", list), rename)

@@ -81,8 +81,9 @@ def diff(
     options = ReadOptions(**values)
     before, after = options.read(old, new)
     if not (isinstance(before, HeapCapture | RssCapture) and isinstance(after, type(before))):
+        mismatch = f"{old} is a capture of {before.command}, and {new} one of {after.command}."
         raise MemtraceError(
-            f"{old} is a capture of {before.command}, and {new} one of {after.command}.",
+            f"Both are captures of {after.command}." if type(before) is type(after) else mismatch,
             "diff compares two captures of leaks, or two of rss.",
         )
     result = compare(before, after, per)

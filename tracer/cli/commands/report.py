@@ -46,9 +46,10 @@ def _render(capture: Capture, form: str, view: View) -> Iterable[str | bytes]:
         return [(text_report if form == "text" else html_report.html_report)(capture, view)]
     profile = renderer_of(capture).profile(capture)
     is_plain_rss = isinstance(capture, RssCapture) and not capture.has_stacks
-    if is_plain_rss or (not profile.stacks and profile.unit == "calls"):
+    if is_plain_rss or (not profile.stacks and (capture.items or profile.unit == "calls")):
         raise MemtraceError(
-            "This capture has no stacks.", "Save it with --stacks, or use --format text."
+            "This capture has no stacks.",
+            "Save it with --stacks and without -c, or use --format text.",
         )
     if form == "pprof":
         return [pprof.pprof_bytes(profile, capture.run)]

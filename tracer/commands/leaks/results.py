@@ -13,7 +13,7 @@ from tracer.analysis.suppressions import Rule
 from tracer.arrays import Flags
 from tracer.capture.model.caveats import Caveat
 from tracer.capture.model.heap import HeapActivity, Holder
-from tracer.capture.model.stacks import Stack
+from tracer.capture.model.stacks import Frame, Stack
 from tracer.commands.leaks.coverage import Coverage, unseen_activity
 from tracer.commands.leaks.options import HeapOptions
 from tracer.memory.allocators.search import GLIBC, Allocator
@@ -136,6 +136,9 @@ def _mapping_holders(reading: HeapReading) -> tuple[list[Holder], int]:
         if not how.returns
     }
     holders = [h for h in holders if not any(frame.symbol in frees for frame in h.stack.frames)]
+    # With cgo, Go maps its heap through the C library. Its profile has that memory already.
+    if reading.go and not reading.go.problem:
+        holders = [h for h in holders if not any(map(_maps_for_go, h.stack.frames[:1]))]
     unseen = sum(each.resident_bytes or 0 for each in holders if _is_allocators(each.stack))
     return [each for each in holders if not _is_allocators(each.stack)], unseen
 
@@ -150,6 +153,10 @@ def _is_glibc_heap(reading: HeapReading, mapped: Range) -> bool:
     glibc = [each.owner.mapping.name for each in reading.allocators if each.name == GLIBC]
     ((stack, _),) = reading.recorded.describe(np.array([mapped.origin], np.uint64))
     return any(each.module in glibc for each in stack.frames[:1])
+
+
+def _maps_for_go(frame: Frame) -> bool:
+    return frame.function == "x_cgo_mmap"
 
 
 def _is_allocators(stack: Stack) -> bool:

@@ -11,6 +11,7 @@ from tracer.analysis.reading import Blocks, Described, Reading, Sample
 from tracer.analysis.trend import Series
 from tracer.arrays import Records, index_in
 from tracer.capture.model.stacks import DROPPED_STACK
+from tracer.process.proc.address_space import AddressSpace
 from tracer.process.proc.process import Process
 from tracer.process.proc.resident import ResidentReader
 from tracer.recording.blocks.ranges import Ranges
@@ -34,6 +35,10 @@ class HeapHistory:
         self.exec_time = 0
         self.earlier_execs = 0
         self.ranges = Ranges()
+        # An exec may be over before its event is read. The new program's RSS is none of this one's.
+        self._space: AddressSpace | None = None
+        with contextlib.suppress(OSError):
+            self._space = AddressSpace(process.live_folder())
         self._samples: Series[Sample] = Series(_FIRST_SAMPLE_SECONDS)
 
     @property
@@ -83,6 +88,8 @@ class HeapHistory:
         with contextlib.suppress(OSError):
             if not (self.exec_time or self.process.has_exited):
                 resident = ResidentReader(self.process).read()
+        if self._space and not self._space.is_current:
+            resident = None
         return Sample(keys[order], sizes[order], held, resident)
 
 
