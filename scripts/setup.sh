@@ -8,8 +8,8 @@ runtime=(python3-bpfcc libdw1)
 test_packages=(
     binutils bpftool chromium g++ gcc gdb git golang-go iproute2 libc6-dbg libc6-dev libglib2.0-dev libjemalloc-dev
     libldap-dev libmimalloc-dev libgoogle-perftools4 libtbbmalloc2 libtcmalloc-minimal4
-    musl-tools pkgconf procps redis-tools ruby
-    strace util-linux valgrind xz-utils
+    lz4 musl-tools pkgconf procps redis-tools ruby
+    strace util-linux valgrind xz-utils zstd
 )
 
 need_packages() {

@@ -36,6 +36,7 @@ PRELOADS = {
     "tcmalloc": find_library("tcmalloc_minimal"),
     "mimalloc": find_library("mimalloc"),
 }
+MORE_FLAGS = os.environ.get("MEMTRACE_TEST_CFLAGS", "").split()
 # Programs that drop their privileges must still be able to read their own files.
 BUILDS = Path(tempfile.mkdtemp(prefix="memtrace-tests-"))
 BUILDS.chmod(0o755)
@@ -49,7 +50,7 @@ def build(source, *flags, name=None, compiler=None):
     folder.chmod(0o755)
     output = folder / (name or Path(source).stem)
     compiler = compiler or ("g++" if source.endswith(".cpp") else "gcc")
-    common = ["-O2", "-g", "-fomit-frame-pointer", "-pthread", "-w"]
+    common = ["-O2", "-g", "-fomit-frame-pointer", "-pthread", "-w", *MORE_FLAGS]
     subprocess.run([compiler, *common, PROGRAMS / source, "-o", output, *flags], check=True)
     return output
 
@@ -103,6 +104,17 @@ def save_capture(path, *command):
     result = memtrace("leaks", "-w", path, "--", *command)
     assert result.returncode == 0, result.stderr
     return path
+
+
+# The scan would take over ten minutes, which is longer than a test may.
+SLOW_MEMORY = """
+import time, tracer.process.image.memory as image
+image.BATCH_PAGES = 1
+import tracer.process.proc.memory as memory
+read = memory.LiveMemory.read_into
+memory.LiveMemory.read_into = lambda *arguments: (time.sleep(0.05), read(*arguments))
+import tracer.__main__
+"""
 
 
 def wait_until(condition, seconds=20):
@@ -239,6 +251,25 @@ def trace_heap(*command, options=(), **target_options):
         report = tracer.report()
         assert target.finish() == 0
     return report
+
+
+def census_of(target, *options, prefix=()):
+    """Returns the JSON of `heap`, for a process that waits."""
+    wait_until_asleep(target.pid)
+    result = output_of(*prefix, *MEMTRACE, "heap", "--json", "-p", target.pid, *options)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def counts_by_type(heap, key="count"):
+    return {each["type"] or each["size"]: each[key] for each in heap["groups"] if each[key]}
+
+
+def gcore(target, folder):
+    wait_until_asleep(target.pid)
+    result = output_of("gcore", "-o", folder / "core", target.pid)
+    assert result.returncode == 0, result.stderr
+    return folder / f"core.{target.pid}"
 
 
 def libc_code(pid):

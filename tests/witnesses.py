@@ -72,3 +72,9 @@ def readelf_rows(path):
             cells = (re.sub(r" \(\w+\)", "", line).split() for line in lines[2:])
             rows = {row[0]: dict(zip(lines[1].split(), row, strict=True)) for row in cells}
             yield from (row for row in rows.values() if int(row["LOC"], 16) < end)
+
+
+def valgrind_lost(*command):
+    summary = valgrind_summary(*command)
+    parts = (summary.get(f"{kind} lost", (0, 0)) for kind in ("definitely", "indirectly"))
+    return tuple(map(sum, zip(*parts, strict=True))), summary.get("indirectly lost", (0, 0))[0]

@@ -11,6 +11,7 @@ BENCHMARKS = (
     "scale",
     "allocators",
     "scan",
+    "census",
     "fast",
     "calls",
     "forks",

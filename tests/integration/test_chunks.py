@@ -30,7 +30,7 @@ def walk(process):
     with contextlib.closing(KernelChannel(HEAP_FILES)) as kernel:
         image = live_image(kernel, process)
     libc = next((each for each in image.objects if each.mapping.name == "libc.so.6"), None)
-    chunks = walk_chunks(image, libc or image.objects[0])
+    chunks = walk_chunks(image, (libc or image.objects[0]).mapping.path)
     return set(zip(chunks.starts.tolist(), chunks.sizes.tolist(), strict=True)), chunks.is_complete
 
 

@@ -4,8 +4,10 @@ import pytest
 from harness import (
     ROOT,
     Running,
+    Target,
     Tracer,
     build_go,
+    census_of,
     example,
     functions,
     memtrace,
@@ -60,3 +62,10 @@ def test_the_schedulers_two_copies_on_one_line_are_one_stack():
         wait_until(lambda: int(read_status(Process(daemon.pid).folder)["VmRSS"].split()[0]) > 10**5)
         report = report_of("leaks", "-d", 1, "-p", daemon.pid)
     assert len(stacks_with(report, "main.(*Pod).DeepCopy")) == 1
+
+
+def test_the_old_scheduler():
+    with Target(example("old_scheduler.cpp")) as daemon:
+        summary = census_of(daemon)["summary"]
+    assert "job_queue in old_scheduler keeps 116.7 MiB of it: mostly 300,000 ClassAd" in summary
+    assert "48.1 MiB of it is lost" in summary

@@ -79,6 +79,10 @@ def test_the_c_heap_of_a_cgo_program(tmp_path, flags):
     )
     assert all(stack["complete"] for stack in stacks_with(report, "leak_in_c"))
     assert stacks_with(report, "x_cgo_mmap") == []
+    assert {each["language"] for each in stacks_with(report, "leak_in_c")[0]["frames"]} == {
+        "native",
+        "go",
+    }
     assert flat_bytes(report)["main.(*Task).DeepCopy"] > 50e6
 
 

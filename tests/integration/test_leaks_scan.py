@@ -15,7 +15,7 @@ from harness import (
     trace_heap,
     wait_until_asleep,
 )
-from witnesses import valgrind_summary
+from witnesses import valgrind_lost
 
 from tracer.capture.model.run import Host, Run
 from tracer.commands.leaks.investigation import HeapInvestigation
@@ -38,12 +38,6 @@ LOST = {
 def lost_in(report):
     heap = [stack for stack in report["stacks"] if stack["source"] == "heap"]
     return tuple(sum(stack[key] for stack in heap) for key in ("lost_bytes", "lost_count"))
-
-
-def valgrind_lost(*command):
-    summary = valgrind_summary(*command)
-    parts = (summary.get(f"{kind} lost", (0, 0)) for kind in ("definitely", "indirectly"))
-    return tuple(map(sum, zip(*parts, strict=True))), summary.get("indirectly lost", (0, 0))[0]
 
 
 @pytest.mark.parametrize(

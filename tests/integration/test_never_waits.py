@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from harness import MEMTRACE, Running, Target, Tracer, build, wait_until
+from harness import MEMTRACE, SLOW_MEMORY, Running, Target, Tracer, build, wait_until
 
 from tracer.capture.format.opening import open_capture
 from tracer.process.proc import pages
@@ -74,17 +74,6 @@ def test_a_pause_ends_on_time_whatever_memtrace_does():
             time.sleep(1)
         supervisor.close()
         assert_no_stall(target)
-
-
-# The scan would take over ten minutes, which is longer than a test may.
-SLOW_MEMORY = """
-import time, tracer.process.image.memory as image
-image.BATCH_PAGES = 1
-import tracer.process.proc.memory as memory
-read = memory.LiveMemory.read_into
-memory.LiveMemory.read_into = lambda *arguments: (time.sleep(0.05), read(*arguments))
-import tracer.__main__
-"""
 
 
 def test_a_long_scan_shows_progress_and_ctrl_c_ends_it():

@@ -1,5 +1,7 @@
 /* What the test programs share. None of it allocates, so their totals are their own. */
+#ifndef _GNU_SOURCE
 #define _GNU_SOURCE
+#endif
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

@@ -14,6 +14,7 @@ from tracer.kernel import uapi
 HEADERS = """
     linux/bpf.h linux/btf.h linux/perf_event.h linux/sched.h linux/netlink.h netinet/in.h poll.h
     signal.h stddef.h sys/epoll.h sys/resource.h sys/socket.h sys/stat.h sys/uio.h time.h
+    elf.h linux/unix_diag.h sys/procfs.h
 """
 # The first three are newer than Debian 12's headers, and the last is in no header for programs.
 # The integration tests pass each of them to the kernel.
@@ -52,7 +53,9 @@ def test_what_is_shared_with_bpf():
 def test_what_is_shared_with_linux(name):
     kind = STRUCTURES[name]
     outer, dot, inner = kind.__name__.partition(".")
-    c_type = {"bpf_attr": "union bpf_attr", "siginfo_t": outer}.get(outer, f"struct {outer}")
+    c_type = "union bpf_attr" if outer == "bpf_attr" else f"struct {outer}"
+    if outer.startswith(("siginfo_t", "Elf64_")):
+        c_type = outer
     claims = []
     for member, _ in kind._fields_:
         if not member.startswith("_") and member not in NOT_IN_HEADERS:

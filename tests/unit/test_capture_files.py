@@ -11,6 +11,7 @@ from harness import (
     memtrace,
 )
 
+from tracer.capture.model.kinds import KINDS
 from tracer.cli.commands.diff import diff
 from tracer.cli.commands.report import report
 from tracer.errors import MemtraceError
@@ -19,7 +20,7 @@ from tracer.errors import MemtraceError
 def test_there_is_a_released_sample_of_each_command():
     assert {each.stem for each in SAMPLES} >= {
         f"1-{name}" for name in ("leaks", "forkcrash", "spin", "syscalls", "rss")
-    }
+    } | {f"2-{name}" for name in KINDS}
 
 
 def with_header(**changes):

@@ -1,12 +1,15 @@
 """The search for pointers, and what follows from them, beside plain versions of both."""
 
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
+from tracer.capture.model.heap import Root, RootKind
 from tracer.memory.reachability.extents import Extents
 from tracer.memory.reachability.graph import Graph
+from tracer.memory.reachability.retention import Retention
 from tracer.process.image.memory import BATCH_PAGES, PAGE, PAGE_WORDS, CopiedMemory
 
 
@@ -51,3 +54,30 @@ def test_reachability_equals_a_plain_search():
         direct = set(np.flatnonzero(lost & ~graph.indirectly_lost(lost)))
         assert reached(direct) >= set(np.flatnonzero(lost))
         assert all(each not in reached(direct - {each}) for each in direct)
+
+
+def test_what_is_retained_equals_what_is_lost_without_its_holder():
+    generator = np.random.default_rng(15)
+    for _ in range(200):
+        count, holders = int(generator.integers(2, 40)), int(generator.integers(1, 5))
+        sources, targets = generator.integers(count, size=(2, count), dtype=np.int32)
+        rooted = generator.integers(count, size=holders, dtype=np.int32)
+        addresses = np.arange(1, holders + 1, dtype=np.uint64) * np.uint64(4096)
+
+        def graph_with(chosen):
+            graph = Graph(count)  # noqa: B023
+            graph.add(np.zeros(count, np.uint64), sources, targets)  # noqa: B023
+            graph.add_roots(addresses[chosen], rooted[chosen])  # noqa: B023
+            return graph
+
+        graph = graph_with(np.ones(holders, bool))
+        names = SimpleNamespace(
+            variables=lambda found: (
+                found,
+                [Root(RootKind.GLOBAL, "m", str(each)) for each in found],
+            )
+        )
+        retention = Retention(graph, graph.reach(), np.ones(count, np.uint64), names)
+        for holder in range(holders):
+            goes = (graph.reach() > 0) & (graph_with(np.arange(holders) != holder).reach() == 0)
+            assert ((retention.owners == holder) & ~retention.is_shared).tolist() == goes.tolist()

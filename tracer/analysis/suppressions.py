@@ -8,10 +8,13 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
+from tracer.analysis.census import totals
 from tracer.arch.cpu import VALGRIND_PLATFORM
+from tracer.capture.model.census import CensusCapture, Fate, Group
 from tracer.capture.model.heap import HeapCapture, Holder, Suppressed
 from tracer.capture.model.stacks import Frame
 from tracer.errors import MemtraceError
+from tracer.units import format_size
 
 MAX_FILE_BYTES = 2**24
 _LOST_KINDS, _KEPT_KINDS = {"definite", "indirect"}, {"possible", "reachable"}
@@ -73,7 +76,18 @@ class SanitizerRule:
         return any(_glob(text, self.pattern, "*") for text in (holder.allocated_by, *texts) if text)
 
 
-Rule = ValgrindRule | SanitizerRule
+@dataclass(frozen=True)
+class TypeRule:
+    """One `type:` line, for `heap`: a pattern for the whole name of a type."""
+
+    name: str
+    pattern: str
+
+    def matches(self, holder: Holder) -> bool:
+        return False
+
+
+Rule = ValgrindRule | SanitizerRule | TypeRule
 
 
 def read_rules(path: Path) -> list[Rule]:
@@ -102,8 +116,10 @@ def parse_rules(text: str, source: str) -> list[Rule]:
         elif kind.lower() == "leak" and pattern:
             glob = pattern[1:] if pattern.startswith("^") else f"*{pattern}"
             rules.append(SanitizerRule(line, glob[:-1] if glob.endswith("$") else f"{glob}*"))
+        elif kind.lower() == "type" and pattern:
+            rules.append(TypeRule(line, pattern))
         else:
-            raise _bad_line(source, number, line, "`{`, or `leak:` and a pattern")
+            raise _bad_line(source, number, line, "`{`, or `leak:` or `type:` and a pattern")
     return rules
 
 
@@ -120,6 +136,34 @@ def suppress(capture: HeapCapture, rules: Sequence[Rule]) -> HeapCapture:
         for name, holders in matched.items()
     )
     return replace(capture, holders=tuple(kept), suppressed=(*capture.suppressed, *suppressed))
+
+
+def suppress_types(capture: CensusCapture, rules: Sequence[Rule]) -> CensusCapture:
+    """Leaves out the lost blocks of the types that a rule names, with all that they point to."""
+    patterns = [each for each in rules if not isinstance(each, ValgrindRule)]
+
+    def rule_for(group: Group) -> str | None:
+        types = (group.type, *group.path)
+        # A size may be written as the report shows it.
+        sizes = [
+            text
+            for each in types
+            if each.size
+            for text in (f"{each.size:,} B", format_size(each.size))
+        ]
+        names = (*map(str, types), *sizes)
+        is_lost = group.fate in (Fate.LOST, Fate.UNPROVEN)
+        matching = (
+            r.name for r in patterns if is_lost and any(_glob(n, r.pattern, "*") for n in names)
+        )
+        return next(matching, None)
+
+    found = totals(capture.groups, rule_for) if patterns else []
+    suppressed = [Suppressed(each.key, each.bytes, each.count) for each in found if each.key]
+    if not suppressed:
+        return capture
+    kept = tuple(group for each in found if not each.key for group in each.groups)
+    return replace(capture, groups=kept, suppressed=(*capture.suppressed, *suppressed))
 
 
 def _valgrind_rule(lines: Iterator[tuple[int, str]], source: str, opened: int) -> list[Rule]:

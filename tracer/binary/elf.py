@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from elftools.elf.structs import ELFStructs
 from numpy.typing import NDArray
+lazy from elftools.elf.structs import ELFStructs
 
 from tracer.arch.cpu import (
     ELF_MACHINE,
@@ -21,6 +21,7 @@ from tracer.arch.cpu import (
     R_RELATIVE,
 )
 from tracer.binary.symbols import SymbolTable
+from tracer.imports import only_what_is_used
 from tracer.libc import memfd_create
 
 MAX_READ_BYTES = 512 * 2**20
@@ -78,9 +79,10 @@ def file_identity(descriptor: int) -> FileIdentity:
 
 @functools.cache
 def _layouts() -> Any:
-    layouts = ELFStructs(little_endian=True, elfclass=64)
-    layouts.create_basic_structs()
-    layouts.create_advanced_structs(e_machine=ELF_MACHINE)
+    with only_what_is_used():
+        layouts = ELFStructs(little_endian=True, elfclass=64)
+        layouts.create_basic_structs()
+        layouts.create_advanced_structs(e_machine=ELF_MACHINE)
     return layouts
 
 

@@ -4,7 +4,7 @@ import functools
 import json
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tracer.binary.debug_files import find_debug_file, has_dwarf, mini_debug_file
@@ -48,6 +48,10 @@ class ModuleNames:
 
     def covering(self, address: int) -> Symbol | None:
         return next(filter(None, (table.covering(address) for table in self.tables)), None)
+
+    def next_start(self, address: int) -> int:
+        """Returns where the first symbol after this address begins."""
+        return min((table.next_start(address) for table in self.tables), default=2**64)
 
     @functools.cached_property
     def _files(self) -> list[ElfFile]:
@@ -107,9 +111,11 @@ def _name_native(
     return frames
 
 
-def readable_name(symbol: str) -> str:
-    result = needs_demangling(symbol) and _run_jobs([{"symbols": [symbol]}])[0]
-    return str(result["readable"][symbol]) if result else symbol
+def readable_names(symbols: Iterable[str]) -> dict[str, str]:
+    names = {each: each for each in symbols}
+    mangled = list(filter(needs_demangling, names))
+    result = mangled and _run_jobs([{"symbols": mangled}])[0]
+    return names | result["readable"] if result else names
 
 
 def needs_demangling(symbol: str) -> bool:

@@ -75,6 +75,11 @@ class SymbolTable:
         holders = nearby[np.uint64(address) - nearby["address"] < nearby["size"]]
         return min(map(self._symbol, holders), key=_preference, default=None)
 
+    def next_start(self, address: int) -> int:
+        starts = self._by_address[1]
+        at = int(starts.searchsorted(np.uint64(address), "right"))
+        return int(starts[at]) if at < len(starts) else 2**64
+
     def overlapping(self, addresses: range) -> list[Symbol]:
         """The functions that have a byte in the range."""
         entries, starts = self._by_address

@@ -93,14 +93,14 @@ payloads_option = click.option(
     "secret.",
 )
 
-_shared = combine(
+target_options = combine(
     click.option(
         "-p",
         "--pid",
         "pids",
         type=Parsed("pid", _parse_pids),
         multiple=True,
-        help="A process to trace. Repeat it, or give a list: 1,2.",
+        help="A process to look at. Repeat it, or give a list: 1,2.",
     ),
     click.option(
         "-n",
@@ -108,10 +108,10 @@ _shared = combine(
         "names",
         metavar="NAME",
         multiple=True,
-        help="Trace every process of this name. Repeatable; takes shell wildcards.",
+        help="Every process of this name. Repeatable; takes shell wildcards.",
     ),
-    click.option("--wait", is_flag=True, help="Wait until a process has the name."),
-    click.option("-d", "--duration", type=DURATION, help="Stop after this long: 30, 30s, 5m, 18h."),
+)
+output_options = combine(
     click.option(
         "-w",
         "--write",
@@ -122,6 +122,12 @@ _shared = combine(
     click.option("--force", is_flag=True, help="Let -w replace an existing file."),
     click.option("--json", "as_json", is_flag=True, help="Print the final report as JSON."),
     check_option,
+)
+_shared = combine(
+    target_options,
+    click.option("--wait", is_flag=True, help="Wait until a process has the name."),
+    click.option("-d", "--duration", type=DURATION, help="Stop after this long: 30, 30s, 5m, 18h."),
+    output_options,
 )
 
 

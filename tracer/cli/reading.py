@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tracer.analysis.filters import filter_counts, filtered
-from tracer.analysis.suppressions import read_rules, suppress
+from tracer.analysis.suppressions import read_rules, suppress, suppress_types
 from tracer.capture.format.opening import is_capture, open_capture
+from tracer.capture.model.census import CensusCapture
 from tracer.capture.model.heap import HeapCapture
 from tracer.capture.model.run import Capture
 from tracer.cli.terminal import terminal
@@ -61,6 +62,8 @@ class ReadOptions:
         )
         if isinstance(capture, HeapCapture):
             capture = suppress(capture, rules)
+        elif isinstance(capture, CensusCapture):
+            capture = suppress_types(capture, rules)
         return filtered(capture, self.focus, self.ignore)
 
     def write(self, pieces: Iterable[str | bytes], inputs: Sequence[Path]) -> None:

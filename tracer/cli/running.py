@@ -7,12 +7,11 @@ from dataclasses import replace
 
 from tracer.capture.model.rss import RssCapture
 from tracer.capture.model.run import Capture
-from tracer.cli.checking import check_capture
+from tracer.cli.finishing import finish_run
 from tracer.cli.options import TraceOptions
 from tracer.cli.saving import Saver
 from tracer.cli.terminal import terminal
 from tracer.process.proc.process import Process
-from tracer.render.json_report import json_report
 from tracer.render.renderers import renderer_of
 from tracer.render.report import text_report
 from tracer.render.rss_text import rss_table
@@ -90,10 +89,4 @@ def run_trace(
         if printer.skipped:
             skipped = counted(printer.skipped, "report")
             terminal.say(f"Left out {skipped} of -i, since the output was not being read.")
-        terminal.report(
-            json_report(capture, view) if options.as_json else [text_report(capture, view)]
-        )
-    if saver:
-        saver.finish()
-    if options.check:
-        check_capture(capture)
+        finish_run(capture, view, saver, as_json=options.as_json, check=options.check)

@@ -133,3 +133,11 @@ CHECKS: tuple[Callable[[], str], ...] = (
 def require_tracing() -> None:
     for check in CHECKS:
         check()
+
+
+def can_trace() -> bool:
+    try:
+        require_tracing()
+    except MemtraceError:
+        return False
+    return True

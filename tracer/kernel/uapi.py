@@ -175,3 +175,65 @@ SIGNAL_INFO_BYTES = 128
 _SIGNAL = {"si_signo": c_int32, "si_errno": c_int32, "si_code": c_int32, "_padding": c_int32}
 SignalInfo = structure("siginfo_t", **_SIGNAL, si_pid=c_int32, si_uid=c_uint32, si_status=c_int32)
 FaultInfo = structure("siginfo_t", **_SIGNAL, si_addr=c_uint64)
+
+# The question about all local sockets, and the start of each answer.
+NetlinkHeader = structure(
+    "nlmsghdr",
+    nlmsg_len=c_uint32,
+    nlmsg_type=c_uint16,
+    nlmsg_flags=c_uint16,
+    nlmsg_seq=c_uint32,
+    nlmsg_pid=c_uint32,
+)
+NetlinkAttribute = structure("nlattr", nla_len=c_uint16, nla_type=c_uint16)
+UnixRequest = structure(
+    "unix_diag_req",
+    sdiag_family=c_uint8,
+    udiag_states=c_uint32,
+    udiag_ino=c_uint32,
+    udiag_show=c_uint32,
+    udiag_cookie=c_uint32 * 2,
+)
+UnixAnswer = structure(
+    "unix_diag_msg",
+    udiag_family=c_uint8,
+    udiag_type=c_uint8,
+    udiag_state=c_uint8,
+    udiag_ino=c_uint32,
+    udiag_cookie=c_uint32 * 2,
+)
+UnixQueues = structure("unix_diag_rqlen", udiag_rqueue=c_uint32, udiag_wqueue=c_uint32)
+
+# A core file.
+ElfHeader = structure(
+    "Elf64_Ehdr",
+    e_ident=c_uint8 * 16,
+    e_type=c_uint16,
+    e_machine=c_uint16,
+    e_version=c_uint32,
+    e_entry=c_uint64,
+    e_phoff=c_uint64,
+    e_shoff=c_uint64,
+    e_flags=c_uint32,
+    e_ehsize=c_uint16,
+    e_phentsize=c_uint16,
+    e_phnum=c_uint16,
+)
+SegmentHeader = structure(
+    "Elf64_Phdr",
+    p_type=c_uint32,
+    p_flags=c_uint32,
+    p_offset=c_uint64,
+    p_vaddr=c_uint64,
+    p_paddr=c_uint64,
+    p_filesz=c_uint64,
+    p_memsz=c_uint64,
+    p_align=c_uint64,
+)
+NoteHeader = structure("Elf64_Nhdr", n_namesz=c_uint32, n_descsz=c_uint32, n_type=c_uint32)
+ThreadNote = structure(
+    "elf_prstatus", _signals=c_uint64 * 4, pr_pid=c_int32, _ids=c_int32 * 3, _times=c_uint64 * 8
+)
+ProcessNote = structure(
+    "elf_prpsinfo", _state=c_uint64 * 3, pr_pid=c_int32, _ids=c_int32 * 3, pr_fname=c_char * 16
+)

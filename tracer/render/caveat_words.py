@@ -60,6 +60,7 @@ _TEMPLATES = {
     CaveatKind.CHILDREN_NOT_WATCHED: "the children of {process} were not watched (use -n)",
     CaveatKind.UNTRACED_CHILDREN: "{0:child/children} ran untraced (add -f)",
     CaveatKind.NO_ALLOCATION: "the probes saw no allocation",
+    CaveatKind.NOT_READ: "one process was left out ({name})",
     CaveatKind.CALLS_AROUND_GATE: "--fast misses calls in {name} (use --sample)",
     CaveatKind.UNSEEN_ALLOCATIONS: (
         "{process} allocates by a path that memtrace does not see, and frees those blocks"
@@ -122,6 +123,29 @@ _TEMPLATES = {
         "the message queue at its descriptor {name} could not be read"
     ),
     CaveatKind.UNREAD_SYSTEM_V_QUEUE: "the System V message queue {name} could not be read",
+    CaveatKind.UNREAD_REGISTERS: "the registers of its thread {name} could not be read",
+    CaveatKind.MAYBE_SIGNAL_STACK: "a thread's stack for signals cannot be told without root",
+    CaveatKind.DAMAGED_FREE_LIST: "a list of free blocks is damaged, and they may be on it",
+    CaveatKind.CORE_CUT_SHORT: "the core is cut short, and lacks its last {0:size}",
+    CaveatKind.CORE_LACKS_MEMORY: (
+        "the core lacks the process's private memory (see coredump_filter in `man core`)"
+    ),
+    CaveatKind.CORE_LACKS_NOTES: "the core lacks its list of threads and files",
+    CaveatKind.WALK_INCOMPLETE: "a part of glibc's heap could not be walked",
+    CaveatKind.OTHER_ALLOCATOR: "the blocks of {name} were not walked",
+    CaveatKind.UNKNOWN_ALLOCATOR: "no heap of glibc was found, so no blocks were walked",
+    CaveatKind.GO_HEAP: "Go's objects were not walked",
+    CaveatKind.FROM_CORE: (
+        "A core does not tell which pages were resident, and has no pointer that only the kernel "
+        "held, as in a pipe or in epoll."
+    ),
+    CaveatKind.FILES_NOT_FOUND: (
+        "Names are missing, because no file has the core's build id of {name}. Give the folder "
+        "that has them with --debug-dir."
+    ),
+    CaveatKind.MEMORY_NOT_DUMPED: (
+        "{0:size} of writable memory is not in the core. It was unused, or left out on purpose."
+    ),
     CaveatKind.GO_NOT_STARTED: "the program ended before its runtime had started",
     CaveatKind.GO_TOO_OLD: (
         "its runtime is older than Go 1.18, or has a layout that memtrace does not know"

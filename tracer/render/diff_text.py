@@ -17,11 +17,13 @@ def diff_report(diff: Diff, view: View) -> Report:
     callers = diff.by_caller()
     changes = [change for change in diff.changes if diff.amount(change)]
     kinds = [
-        (_amount(diff, diff.between(p.start, p.now)), p.kind.value, p.name)
+        (describe_change(diff, diff.between(p.start, p.now)), p.kind.value, p.name)
         for p in diff.footprints
         if p.start != p.now
     ]
-    functions = [(_amount(diff, size), frame_name(change.caller, 76)) for change, size in callers]
+    functions = [
+        (describe_change(diff, size), frame_name(change.caller, 76)) for change, size in callers
+    ]
     sections: list[Section] = [
         Facts([("Old", _side(diff.old, diff.old_bytes)), ("New", _side(diff.new, diff.new_bytes))])
     ]
@@ -42,20 +44,24 @@ def diff_report(diff: Diff, view: View) -> Report:
     )
 
 
+def describe_total(diff: Diff) -> str:
+    """Returns the start of a sentence, for a total that has changed."""
+    direction = "more" if diff.total > 0 else "less"
+    share = f" ({diff.share:+.1%})" if diff.share < _LARGEST_SHARE_SHOWN else ""
+    if diff.per:
+        return f"Each unit of work costs {_bytes(abs(diff.total))} {direction}{share}"
+    return f"The new capture holds {format_size(abs(diff.total))} {direction}{share}"
+
+
 def diff_verdict(diff: Diff, callers: list[tuple[Change, float]]) -> str:
     if not diff.total:
         return "Both hold the same amount" + (
             ", in different places." if callers else ": nothing changed."
         )
-    direction = "more" if diff.total > 0 else "less"
-    share = f" ({diff.share:+.1%})" if diff.share < _LARGEST_SHARE_SHOWN else ""
-    if diff.per:
-        text = f"Each unit of work costs {_bytes(abs(diff.total))} {direction}{share}"
-    else:
-        text = f"The new capture holds {format_size(abs(diff.total))} {direction}{share}"
+    text = describe_total(diff)
     if leader := _leader(diff, callers):
         change, size = leader
-        part = "" if math.isclose(size, diff.total) else f"{_amount(diff, size)} of it "
+        part = "" if math.isclose(size, diff.total) else f"{describe_change(diff, size)} of it "
         return f"{text}, {part}in {describe_frame(change.caller)}."
     if diff.footprints:
         return (
@@ -74,7 +80,7 @@ def _bytes(size: float) -> str:
     return f"{size:,.0f} bytes" if size >= 10 else f"{size:.2g} bytes"
 
 
-def _amount(diff: Diff, size: float) -> str:
+def describe_change(diff: Diff, size: float) -> str:
     return f"{'+' if size > 0 else '-'}{_bytes(abs(size))}" if diff.per else format_change(size)
 
 
@@ -87,7 +93,9 @@ def _side(run: Run, size: int) -> str:
 
 def _entry(diff: Diff, rank: int, change: Change) -> RankedStack:
     each = " a unit" if diff.per else ""
-    title = f"{_amount(diff, diff.amount(change))}{each} from {describe_frame(change.caller)}"
+    title = (
+        f"{describe_change(diff, diff.amount(change))}{each} from {describe_frame(change.caller)}"
+    )
     sizes = f"{format_size(change.old_bytes)} to {format_size(change.new_bytes)}"
     details = f"{sizes}, {change.old_count:,} to {counted(change.new_count, 'block')}"
     return RankedStack(rank, title, details, change.holder.stack)

@@ -34,7 +34,7 @@ def json_report(capture: Capture, view: View) -> Iterator[str]:
     return _document(head | plain, lists)
 
 
-def json_diff(diff: Diff) -> Iterator[str]:
+def json_diff(diff: Diff, more: dict[str, Any] | None = None) -> Iterator[str]:
     old, new = run_members(diff.old), run_members(diff.new)
     head = {
         "version": VERSION,
@@ -54,7 +54,7 @@ def json_diff(diff: Diff) -> Iterator[str]:
     changed = (
         each for each in diff.changes if diff.amount(each) or each.old_count != each.new_count
     )
-    return _document(head, {"stacks": (_change(diff, each) for each in changed)})
+    return _document(head | (more or {}), {"stacks": (_change(diff, each) for each in changed)})
 
 
 def _change(diff: Diff, change: Change) -> JsonEntry:

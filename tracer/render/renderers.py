@@ -4,12 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tracer.capture.model.census import CensusCapture
 from tracer.capture.model.children import ForksCapture, SpinsCapture
 from tracer.capture.model.heap import HeapCapture
 from tracer.capture.model.rss import RssCapture
 from tracer.capture.model.run import Capture
 from tracer.capture.model.syscalls import CallsCapture
 from tracer.render.calls_text import calls_report, stream_text
+from tracer.render.census_json import census_members, census_profile
+from tracer.render.census_text import census_report
 from tracer.render.chart import Line, heap_lines, rss_lines
 from tracer.render.crash_text import forks_news, forks_report
 from tracer.render.heap_text import heap_report
@@ -40,12 +43,17 @@ class Renderer:
     # For the page.
     lines: Callable[[Any], Sequence[Line]] = lambda capture: ()
     has_flame_graph: bool = True
+    # What page.js colours it by.
+    flame_mode: str = "verdict"
 
 
 _RENDERERS = {
     HeapCapture: Renderer(heap_report, heap_members, profile=holders_profile, lines=heap_lines),
     ForksCapture: Renderer(forks_report, forks_members, forks_news, has_flame_graph=False),
     SpinsCapture: Renderer(spins_report, spins_members, spins_news, has_flame_graph=False),
+    CensusCapture: Renderer(
+        census_report, census_members, profile=census_profile, flame_mode="census"
+    ),
     CallsCapture: Renderer(calls_report, calls_members, stream_text),
     RssCapture: Renderer(rss_report, rss_members, profile=holders_profile, lines=rss_lines),
 }

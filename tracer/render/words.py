@@ -31,6 +31,7 @@ _ROOTS = {
     RootKind.AIO: "an AIO request, in the kernel",
     RootKind.SIGNAL: "a queued signal, in the kernel",
     RootKind.SIGNAL_STACK: "a thread's signal stack, in the kernel",
+    RootKind.CHANGING: "something that changed during the scan",
     RootKind.FILE: "a memfd or a deleted file",
 }
 _WAITS = {

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import platform
 import select
 import signal
 import time
@@ -10,8 +9,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
-import tracer
-from tracer.capture.model.run import Capture, Host, Run
+from tracer.capture.model.run import Capture, Run
+from tracer.session.host import this_host
 from tracer.session.investigation import Investigation
 from tracer.session.progress import Display
 from tracer.session.suspension import suspend
@@ -123,9 +122,8 @@ class Trace:
             self._listener.news(self._investigation.news(self._run()))
 
     def _run(self) -> Run:
-        host = Host(platform.node(), platform.release(), tracer.__version__)
         processes, notes = self._targets.describe(self._investigation), tuple(self._targets.notes)
-        return Run(self._started, self._elapsed(), host, processes, notes=notes)
+        return Run(self._started, self._elapsed(), this_host(), processes, notes=notes)
 
     def _announce(self, subject: str, duration: float | None) -> None:
         names = [str(process) for process in self._targets.describe(self._investigation)]

@@ -5,7 +5,7 @@ from ctypes import c_int64, c_uint32, c_uint64
 from tracer.structures import packed, structure
 
 MACHINE, MACHINE_NAME = "x86_64", "x86-64"
-ELF_MACHINE = "EM_X86_64"
+ELF_MACHINE, ELF_MACHINE_NUMBER = "EM_X86_64", 62
 R_ABSOLUTE, R_GLOB_DAT, R_JUMP_SLOT, R_RELATIVE, R_IRELATIVE = 1, 6, 7, 8, 37
 VALGRIND_PLATFORM = "amd64-linux"
 

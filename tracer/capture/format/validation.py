@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from tracer.capture.format.codec import Malformed
+from tracer.capture.model.census import CensusCapture
 from tracer.capture.model.children import Fault, ForksCapture, Spin, SpinKind, SpinsCapture
 from tracer.capture.model.heap import HeapCapture
 from tracer.capture.model.rss import RssCapture
@@ -27,6 +28,15 @@ def _rules(capture: Capture) -> Iterator[tuple[object, str]]:
         yield min(amounts, default=0) >= 0, "a stack holds less than nothing"
         sizes = (max(h.bytes, h.count, h.weight, h.lost_bytes or 0) for h in capture.holders)
         yield sum(sizes) < _LARGEST_TOTAL, "its stacks hold more than any machine has"
+    if isinstance(capture, CensusCapture):
+        pids = {each.pid for each in capture.censuses}
+        yield pids and all(each.pid in pids for each in capture.groups), "a group has no process"
+        figures = [n for each in capture.groups for n in (each.bytes, each.count, each.resident)]
+        figures += (part.bytes for each in capture.censuses for part in each.account.parts)
+        yield (
+            min(figures, default=0) >= 0 and sum(figures) < _LARGEST_TOTAL,
+            "a size is out of range",
+        )
     if isinstance(capture, RssCapture):
         for each in capture.footprints:
             yield 0 < len(each.times) == len(each.rss), "a series of sizes is incomplete"

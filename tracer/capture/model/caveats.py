@@ -31,6 +31,9 @@ class CaveatKind(Choice):
     NO_ROOM_FOR_BLOCKS = enum.auto()
     NO_ROOM_FOR_STACKS = enum.auto()
     NO_ROOM_FOR_FINDINGS = enum.auto()
+    FROM_CORE = enum.auto()
+    FILES_NOT_FOUND = enum.auto()
+    MEMORY_NOT_DUMPED = enum.auto()
 
     # Gaps: what a trace did not cover.
     NOT_TRACED_TO_END = enum.auto()
@@ -40,6 +43,7 @@ class CaveatKind(Choice):
     CHILDREN_NOT_WATCHED = enum.auto()
     UNTRACED_CHILDREN = enum.auto()
     NO_ALLOCATION = enum.auto()
+    NOT_READ = enum.auto()
 
     # Signs of heap activity that was not seen.
     CALLS_AROUND_GATE = enum.auto()
@@ -87,6 +91,18 @@ class CaveatKind(Choice):
     UNREAD_AIO = enum.auto()
     UNREAD_MESSAGE_QUEUE = enum.auto()
     UNREAD_SYSTEM_V_QUEUE = enum.auto()
+    UNREAD_REGISTERS = enum.auto()
+    MAYBE_SIGNAL_STACK = enum.auto()
+    DAMAGED_FREE_LIST = enum.auto()
+
+    # What a census lacks.
+    CORE_CUT_SHORT = enum.auto()
+    CORE_LACKS_MEMORY = enum.auto()
+    CORE_LACKS_NOTES = enum.auto()
+    WALK_INCOMPLETE = enum.auto()
+    OTHER_ALLOCATOR = enum.auto()
+    UNKNOWN_ALLOCATOR = enum.auto()
+    GO_HEAP = enum.auto()
 
     # Why a Go heap cannot be read.
     GO_NOT_STARTED = enum.auto()

@@ -45,6 +45,7 @@ class RootKind(Choice):
     SIGNAL = enum.auto()
     SIGNAL_STACK = enum.auto()
     FILE = enum.auto()
+    CHANGING = enum.auto()
 
 
 class AllocatorKind(Choice):
@@ -67,6 +68,13 @@ class Root:
     offset: int = 0
     # For a stack or a thread-local variable.
     tid: int = 0
+
+    @property
+    def name(self) -> str:
+        """A short name, such as `job_queue`, `libjob.so+0x4040` or `thread 812`."""
+        if self.kind == RootKind.GLOBAL:
+            return self.symbol or f"{self.module}+{self.offset:#x}"
+        return f"thread {self.tid}" if self.tid else self.module or f"[{self.kind}]"
 
 
 @dataclass(frozen=True)

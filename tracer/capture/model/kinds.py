@@ -1,5 +1,6 @@
 """The kinds of capture, by the command that makes each."""
 
+from tracer.capture.model.census import CensusCapture
 from tracer.capture.model.children import ForksCapture, SpinsCapture
 from tracer.capture.model.heap import HeapCapture
 from tracer.capture.model.rss import RssCapture
@@ -8,5 +9,5 @@ from tracer.capture.model.syscalls import CallsCapture
 
 KINDS: dict[str, type[Capture]] = {
     kind.command: kind
-    for kind in (HeapCapture, ForksCapture, SpinsCapture, CallsCapture, RssCapture)
+    for kind in (HeapCapture, ForksCapture, SpinsCapture, CallsCapture, RssCapture, CensusCapture)
 }

@@ -1,6 +1,7 @@
 """`memtrace diff`."""
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,17 +10,21 @@ import click
 from tracer.cli.options import Parsed, format_options
 from tracer.errors import MemtraceError
 from tracer.units import parse_size
+lazy from tracer.analysis.census_diff import CensusDiff, compare_censuses
 lazy from tracer.analysis.checking import why_incomplete
-lazy from tracer.analysis.diff import compare
+lazy from tracer.analysis.diff import Diff, compare
+lazy from tracer.capture.model.census import CensusCapture
 lazy from tracer.capture.model.heap import HeapCapture
 lazy from tracer.capture.model.rss import RssCapture
 lazy from tracer.cli.checking import end_check
 lazy from tracer.cli.reading import ReadOptions
 lazy from tracer.render.caveat_words import describe_caveat
+lazy from tracer.render.census_diff import census_diff_members, census_diff_report
 lazy from tracer.render.diff_text import diff_report
-lazy from tracer.render.html_report import html_diff
+lazy from tracer.render.html_report import html_census_diff, html_diff
 lazy from tracer.render.json_report import json_diff
 lazy from tracer.render.text_layout import report_text
+lazy from tracer.render.view import View
 
 
 def _parse_units(text: str) -> tuple[float, float]:
@@ -70,7 +75,7 @@ def diff(
     threshold: tuple[float, bool],
     **values: Any,
 ) -> None:
-    """Show what costs more in NEW than in OLD: captures of leaks or rss, or pprof heap profiles.
+    """Show what costs more in NEW than in OLD: captures of leaks, heap or rss, or heap profiles.
 
     \b
     Examples:
@@ -80,19 +85,20 @@ def diff(
 
     options = ReadOptions(**values)
     before, after = options.read(old, new)
-    if not (isinstance(before, HeapCapture | RssCapture) and isinstance(after, type(before))):
+    if isinstance(before, CensusCapture) and isinstance(after, CensusCapture):
+        censuses = compare_censuses(before, after, per)
+        result, pieces = censuses.whole, _render_censuses(censuses, options.format, options.view)
+    elif isinstance(before, HeapCapture | RssCapture) and isinstance(after, type(before)):
+        result = compare(before, after, per)
+        pieces = _render(result, options.format, options.view)
+    else:
         mismatch = f"{old} is a capture of {before.command}, and {new} one of {after.command}."
         raise MemtraceError(
             f"Both are captures of {after.command}." if type(before) is type(after) else mismatch,
-            "diff compares two captures of leaks, or two of rss.",
+            "diff compares two captures of leaks, two of heap, or two of rss.",
         )
-    result = compare(before, after, per)
-    if options.format == "json":
-        options.write(json_diff(result), [old, new])
-    elif options.format == "html":
-        options.write([html_diff(result, options.view)], [old, new])
-    else:
-        options.write([report_text(diff_report(result, options.view))], [old, new])
+    options.write(pieces, [old, new])
+
     limit, is_share = threshold
     if options.check:
         sides = ((old, before), (new, after))
@@ -102,3 +108,17 @@ def diff(
             for gap in why_incomplete(each)
         )
         end_check((result.share if is_share else result.total) > limit, gaps)
+
+
+def _render(result: Diff, form: str, view: View) -> Iterable[str]:
+    if form == "json":
+        return json_diff(result)
+    return [html_diff(result, view) if form == "html" else report_text(diff_report(result, view))]
+
+
+def _render_censuses(result: CensusDiff, form: str, view: View) -> Iterable[str]:
+    if form == "json":
+        return json_diff(result.whole, census_diff_members(result))
+    if form == "html":
+        return [html_census_diff(result, view)]
+    return [report_text(census_diff_report(result, view))]

@@ -9,15 +9,19 @@ import numpy as np
 
 from tracer.analysis.blame import own_frame_index
 from tracer.analysis.reading import NO_BLOCKS, Blocks, Reachability
-from tracer.arrays import Flags, Span, Words
+from tracer.arrays import Flags, Span
 from tracer.capture.model.caveats import Caveat, CaveatKind
 from tracer.commands.leaks.attachment import Attachment
 from tracer.commands.leaks.options import HeapOptions
 from tracer.memory.allocators.search import GLIBC
-from tracer.memory.glibc.chunks import NO_CHUNKS, walk_chunks
+from tracer.memory.glibc.chunks import NO_CHUNKS, Chunks, walk_chunks
+from tracer.memory.reachability.extents import Extents
+from tracer.memory.reachability.first_pass import Links, Observer, link_blocks
 from tracer.memory.reachability.graph import TooManyPointers
+from tracer.memory.reachability.nodes import Nodes, Recorded
+from tracer.memory.reachability.root_names import RootNames
 from tracer.memory.reachability.roots import Place
-from tracer.memory.scan.scanner import ScanFailed, Scanner
+from tracer.memory.scan.scanner import ScanFailed, Scanned, Scanner
 from tracer.memory.sources.probes import Function
 from tracer.process.image.image import LoadedObject, ProcessImage
 from tracer.process.image.memory import Checkpoint
@@ -50,29 +54,61 @@ class BlockTable:
     """The kernel's record of one heap's blocks, as a scan asks for it."""
 
     def __init__(
-        self, tables: HeapTables, mm_id: int, functions: Sequence[Function], *, may_miss_frees: bool
+        self,
+        tables: HeapTables,
+        heap: Attachment,
+        functions: Sequence[Function],
+        *,
+        may_miss_frees: bool,
     ) -> None:
         self._tables = tables
-        self._mm_id = mm_id
+        self._mm_id, self._glibc = heap.mm_id, heap.glibc
         self._functions = functions
         self.may_miss_frees = may_miss_frees
-        # All that the last `read` found, and the part that it gave to the scan.
+        # All that `link` found, and the part that it gave to the scan.
         self.tables_read = ScanOutcome()
         self.scanned = NO_BLOCKS
-        self.from_glibc: Flags = np.zeros(0, bool)
+        self.from_glibc = self._freed = np.zeros(0, bool)
 
-    def read(self, before: int, checkpoint: Checkpoint) -> tuple[Words, Words, Flags]:
-        blocks, totals = (
-            self._tables.blocks(self._mm_id, checkpoint),
-            self._tables.totals(self._mm_id),
-        )
+    def link(
+        self, image: ProcessImage, before: int, checkpoint: Checkpoint, observe: Observer
+    ) -> Links:
+        blocks = self._tables.blocks(self._mm_id, checkpoint)
+        totals = self._tables.totals(self._mm_id)
         self.tables_read = ScanOutcome(blocks=blocks, totals=totals)
         self.scanned = blocks.where(blocks.time <= before)
-        self.from_glibc = are_from_glibc(self.scanned, totals, self._functions)
-        return self.scanned.address, self.scanned.size, self.from_glibc
+        self.from_glibc = ours = are_from_glibc(self.scanned, totals, self._functions)
+        starts, sizes = self.scanned.address, self.scanned.size
+        chunks, self._freed = self.walk(image), np.zeros(len(starts), bool)
+        if self.may_miss_frees and self._glibc:
+            self._freed[ours] = chunks.have_freed(image.memory, starts[ours], sizes[ours])
+        return link_blocks(
+            image.memory, Recorded(starts, sizes, ours, self._freed), chunks, observe
+        )
 
-    def still_held(self, chosen: Flags) -> Flags:
-        return self._tables.still_held(self._mm_id, self.scanned.where(chosen))
+    def walk(self, image: ProcessImage) -> Chunks:
+        return walk_chunks(image, self._glibc.mapping.path) if self._glibc else NO_CHUNKS
+
+    def may_be_free(self, image: ProcessImage, extents: Extents) -> Flags:
+        """The probes have seen which blocks were freed."""
+        return np.zeros(len(extents), bool)
+
+    def still_held(self, image: ProcessImage, nodes: Nodes, chosen: Flags) -> Flags:
+        among_blocks = nodes.is_node.copy()
+        among_blocks[nodes.is_node] = chosen[nodes.is_recorded]
+        return self._tables.still_held(self._mm_id, self.scanned.where(among_blocks))
+
+    def reachability(self, found: Scanned) -> Reachability:
+        """Returns what a scan has found about the blocks that `link` gave it."""
+        nodes = found.links.nodes
+        held_by = np.full(len(nodes.is_node), Place.REGISTER, np.uint64)
+        held_by[nodes.is_node] = found.held_by[nodes.is_recorded]
+        indirect = np.zeros(len(nodes.is_node), bool)
+        all_indirect = found.links.graph.indirectly_lost(found.held_by == 0)
+        indirect[nodes.is_node] = all_indirect[nodes.is_recorded]
+        is_lower_bound = found.scan.is_lower_bound or not self.from_glibc.all()
+        scan = replace(found.scan, is_lower_bound=is_lower_bound)
+        return Reachability(scan, held_by, indirect, self._freed, RootNames(found.image).describe)
 
 
 class HeapScanner:
@@ -103,7 +139,7 @@ class HeapScanner:
         return outcome
 
     def scan_at_exit(self, heap: Attachment, usage: Usage, hold: Hold) -> ScanOutcome:
-        def scan_held(scanner: Scanner) -> Reachability:
+        def scan_held(scanner: Scanner) -> Scanned:
             # The kernel takes such a process's pages away at once, held or not.
             if self._kernel.describe(heap.process.live_folder()).is_oom_victim:
                 raise ScanFailed(CaveatKind.OOM_KILLED)
@@ -121,7 +157,7 @@ class HeapScanner:
         self,
         heap: Attachment,
         usage: Usage,
-        method: Callable[[Scanner], Reachability],
+        method: Callable[[Scanner], Scanned],
         hold: Hold | None = None,
     ) -> ScanOutcome:
         def show_progress(describe: Callable[[], str]) -> None:
@@ -139,22 +175,16 @@ class HeapScanner:
         if not usage["blocks"]:
             return ScanOutcome()
         table = BlockTable(
-            self._tables, heap.mm_id, self._functions, may_miss_frees=heap.may_miss_frees(usage)
+            self._tables, heap, self._functions, may_miss_frees=heap.may_miss_frees(usage)
         )
         try:
             if heap.is_blind:
                 raise ScanFailed(CaveatKind.PROBES_SILENT)
             with self._progress:
-                found = method(
-                    Scanner(
-                        self._kernel,
-                        self._supervisor,
-                        heap.process,
-                        table,
-                        heap.glibc,
-                        show_progress,
-                    )
+                scanner = Scanner(
+                    self._kernel, self._supervisor, heap.process, table, show_progress
                 )
+                found = table.reachability(method(scanner))
             found = self._trusted(heap, usage, table, found)
             return replace(table.tables_read, reachability=found, blocks=table.scanned)
         except ScanFailed as failure:
@@ -173,6 +203,8 @@ class HeapScanner:
         """Returns what still holds, given that a block whose free was missed would look lost."""
         if heap.is_cut_off:
             raise ScanFailed(CaveatKind.PROBES_REMOVED)
+        if Caveat(CaveatKind.POINTERS_MOVE) in found.scan.doubts:
+            raise ScanFailed(CaveatKind.POINTERS_MOVE)
         if self._kernel.dropped().events:
             raise ScanFailed(CaveatKind.EVENTS_DROPPED)
         if self._kernel.describe(heap.process.live_folder()).mm_id != heap.mm_id:
@@ -193,7 +225,7 @@ class HeapScanner:
 def freed_in_glibc(image: ProcessImage, glibc: LoadedObject, blocks: Blocks) -> Flags:
     """Returns which blocks glibc has back, for a report that has no scan to tell that."""
     is_small = len(image.memory.pages) <= _MAX_PAGES_WALKED_WITH_NO_SCAN
-    chunks = walk_chunks(image, glibc) if is_small else NO_CHUNKS
+    chunks = walk_chunks(image, glibc.mapping.path) if is_small else NO_CHUNKS
     return chunks.have_freed(image.memory, blocks.address, blocks.size)
 
 

@@ -13,12 +13,11 @@ from tracer.capture.model.heap import Resident
 from tracer.capture.model.rss import Footprint, Part, RssCapture
 from tracer.capture.model.run import Run
 from tracer.commands.rss.kinds import (
-    Region,
     by_kind,
     changed_mappings,
     coarse_regions,
-    read_regions,
 )
+from tracer.memory.regions import Region, read_regions
 from tracer.process.proc.process import Process, Stat
 from tracer.process.proc.resident import ResidentReader
 from tracer.process.ptrace.launch import Launch

@@ -6,7 +6,6 @@ import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tracer.arch.code import Flow
 from tracer.binary.elf import ElfFile, MalformedElf
 from tracer.binary.symbolizer import ModuleNames
 from tracer.binary.symbols import Symbol
@@ -15,7 +14,8 @@ from tracer.errors import MemtraceError
 from tracer.memory.allocators import functions as known
 from tracer.memory.allocators.functions import Signature
 from tracer.process.image.image import LoadedObject
-from tracer.recording.stacks.unwind_table import load_table
+lazy from tracer.arch.code import Flow
+lazy from tracer.recording.stacks.unwind_table import load_table
 
 GLIBC, _POOL = "glibc", "a pool"
 _JEMALLOC_PREFIXES = ("je_", "_rjem_", "jemalloc_", "duckdb_je_", "je_arrow_")
@@ -108,6 +108,20 @@ def find_allocators(
         if source.find("munmap") and (source.family() in _C_LIBRARIES or len(sources) == 1):
             found.append(Allocator(None, source.owner, source.functions(known.MAPPING)))
             break
+    return found
+
+
+def other_allocators(objects: Sequence[LoadedObject]) -> list[AllocatorInfo]:
+    """Returns the allocators beside glibc's that a process has, whether or not it uses them."""
+    marks = _MARKS | {f"{each}mallocx": "jemalloc" for each in _JEMALLOC_PREFIXES}
+    marks |= {"scalable_malloc": "TBB", "__libc_malloc_impl": "musl", "_dl_debug_addr": "musl"}
+    found = []
+    for each in objects:
+        source, module = _Symbols(each, whole=each is objects[0]), each.mapping.name
+        names = {name for mark, name in marks.items() if source.find(mark)}
+        # The file of a core may be missing.
+        names = names or {name for name in marks.values() if re.match(f"(lib|ld-){name}", module)}
+        found += [AllocatorInfo(AllocatorKind.LIBRARY, name, module) for name in sorted(names)]
     return found
 
 

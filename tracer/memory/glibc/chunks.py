@@ -1,26 +1,35 @@
 """Walks every chunk of glibc's allocator: which are in use, and which hold only stale pointers."""
 
-from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tracer.arrays import Flags, Words, index_in, inside
-from tracer.memory.glibc.arenas import FLAGS, MIN_CHUNK, Arenas, Region
+from tracer.arch.cpu import ADDRESS_BITS
+from tracer.arrays import Flags, Span, Words, index_in, inside
+from tracer.capture.model.census import Damage, DamageKind
+from tracer.memory.glibc.arenas import FLAGS, MIN_CHUNK, Arenas, FreeList, Region
+from tracer.memory.glibc.free_lists import ListFollower, is_broken
+from tracer.memory.glibc.headers import IS_MAPPED, NOT_MAIN, PREVIOUS_IN_USE, read_headers
+from tracer.memory.glibc.pieces import GAP_BYTES, main_pieces
 from tracer.memory.room import room_for
-from tracer.process.image.image import LoadedObject, ProcessImage
+from tracer.process.image.image import ProcessImage
 from tracer.process.image.mappings import Mapping
-from tracer.process.image.memory import BATCH_PAGES, PAGE, Memory, word_at
+from tracer.process.image.memory import PAGE, Memory, word_at
 
 MAX_CHUNKS, _BYTES_A_CHUNK = 30_000_000, 160
-_PREVIOUS_IN_USE, _IS_MAPPED = np.uint64(1), np.uint64(2)
 _HEADER = np.uint64(16)
-# A walk that breaks off may have taken some data for headers just before.
-_DOUBTFUL_CHUNKS = 16
-# After a chunk this large, reading ahead is likely to be wasted.
-_LARGE_CHUNK = 2**16
-_NONE = np.zeros(0, np.uint64)
+MAPPED_HEADER = 16
+# A walk that runs out of room gives back its last few chunks.
+_MARGIN = 32
+_NONE, _NO_SPANS = np.zeros(0, np.uint64), np.zeros((0, 2), np.uint64)
+
+
+def is_mapped(sizes: Words) -> Flags:
+    """Marks the blocks that have a mapping of their own, whose sizes are whole pages."""
+    return np.asarray(sizes & np.uint64(15) == 0)
 
 
 def usable_sizes(requested: Words) -> Words:
@@ -35,10 +44,33 @@ class Chunks:
     # The blocks in use, in order. One that has a mapping of its own starts at its header.
     starts: Words
     sizes: Words
-    # Where every chunk is known, and what holds only stale pointers.
-    walked: Words
-    stale: Words
-    is_complete: bool
+    # Where every chunk is known, in order, and the number of the arena there.
+    walked: Words = field(default_factory=_NO_SPANS.copy)
+    walked_arenas: Sequence[int] = ()
+    # The free chunks, from their headers on, and those among them that a thread's cache has.
+    free: Words = field(default_factory=_NO_SPANS.copy)
+    cached: Words = field(default_factory=_NONE.copy)
+    # For each arena: its top chunk, and its own state.
+    tops: Sequence[Span] = ()
+    states: Sequence[Span] = ()
+    is_complete: bool = False
+    is_too_large: bool = False
+    damage: tuple[Damage, ...] = ()
+
+    @property
+    def stale(self) -> Words:
+        """The spans that hold only stale pointers."""
+        others = [*self.states, *((start + 16, end) for start, end in self.tops if start < end)]
+        blocks = self.free + np.array([16, 8], np.uint64)
+        return np.concatenate((blocks, np.array(others, np.uint64).reshape(-1, 2)))
+
+    def has_same(self, starts: Words, sizes: Words) -> Flags:
+        """Marks those of another walk's blocks that are still in use."""
+        if np.array_equal(starts, self.starts):
+            return np.asarray(sizes == self.sizes)
+        index, is_same = index_in(self.starts, starts)
+        is_same[is_same] = self.sizes[index[is_same]] == sizes[is_same]
+        return is_same
 
     def have_freed(self, memory: Memory, addresses: Words, requested: Words) -> Flags:
         """Which of these blocks are free by now, or have given way to a chunk of another size."""
@@ -51,106 +83,134 @@ class Chunks:
         return freed
 
 
-NO_CHUNKS = Chunks(_NONE, _NONE, _NONE.reshape(0, 2), _NONE.reshape(0, 2), is_complete=False)
+NO_CHUNKS = Chunks(_NONE, _NONE)
 
 
-def walk_chunks(image: ProcessImage, libc: LoadedObject) -> Chunks:
-    memory = image.memory
-    if not (arenas := Arenas(memory, libc)):
+def walk_chunks(image: ProcessImage, path: str, room: int | None = None) -> Chunks:
+    """Walks all arenas. `path` is that of glibc's library, or of a static program.
+
+    It gives up after `room` chunks.
+    """
+    if not (arenas := Arenas(image, path)):
         return NO_CHUNKS
-    regions, parts, walked = list(arenas.regions()), [(_NONE, _NONE, _NONE > 0)], []
-    is_complete, room = all(regions), room_for(MAX_CHUNKS, _BYTES_A_CHUNK)
-    for region in sorted(filter(None, regions), key=lambda each: each.first):
-        headers, fields, previous_sizes = _headers(memory, region, room)
-        is_complete &= len(headers) > 0 and int(headers[-1]) >= region.end
-        if len(headers) and int(headers[-1]) < region.end:
-            headers = headers[:-_DOUBTFUL_CHUNKS]
-        if len(headers) > 1:
-            sizes, after = np.diff(headers), slice(1, len(headers))
-            is_free = (fields[after] & _PREVIOUS_IN_USE == 0) & (previous_sizes[after] == sizes)
-            parts.append((headers[:-1], sizes, is_free))
-            walked.append((headers[0], headers[-1]))
-            room -= len(sizes)
-    headers, sizes, is_free = map(np.concatenate, zip(*parts, strict=True))
-    cached = arenas.cached_chunks([each.thread_pointer for each in image.threads])
-    index, is_cached = index_in(headers, _NONE if cached is None else cached)
-    is_free[index[is_cached]] = True
-
-    starts, sizes = headers + _HEADER, sizes - np.uint64(8)
-    stale = np.concatenate(
-        (
-            np.column_stack((starts[is_free], starts[is_free] + sizes[is_free])),
-            np.array(list(arenas.stale_spans()), np.uint64),
-        )
-    )
-    starts, sizes = starts[~is_free], sizes[~is_free]
-    spans = np.array(walked, np.uint64).reshape(-1, 2)
-    mapped = _mapped_chunks(memory, image.mappings, spans, arenas.mapped_bytes())
-    if mapped is not None and len(mapped):
+    regions, total = list(arenas.regions()), arenas.mapped_bytes()
+    room = room_for(MAX_CHUNKS, _BYTES_A_CHUNK) if room is None else room
+    found = walk_regions(image.memory, filter(None, regions), room, arenas.top, arenas.free_lists)
+    tops, wrong_sizes = arenas.tops()
+    is_whole = found.is_complete and all(regions)
+    if not (is_whole or found.is_too_large) and (top := arenas.top(0)):
+        others = [each for each in regions[1:] if each]
+        pieces = main_pieces(image, arenas.main_base(), top, others, room)
+        if len(pieces) > 1 or (pieces and not regions[0]):
+            found = walk_regions(image.memory, pieces + others, room, arenas.top, arenas.free_lists)
+            is_whole = found.is_complete and all(regions[1:]) and _are_all(pieces, tops[0], arenas)
+    mapped = _mapped_chunks(image.memory, image.mappings, found.walked, total or 0)
+    starts, sizes = found.starts, found.sizes
+    if len(mapped):
         at = starts.searchsorted(mapped[:, 0])
         starts, sizes = np.insert(starts, at, mapped[:, 0]), np.insert(sizes, at, mapped[:, 1])
-    is_complete &= cached is not None and mapped is not None
-    return Chunks(starts, sizes, spans, stale, is_complete)
+    return replace(
+        found,
+        starts=starts,
+        sizes=sizes,
+        tops=tops,
+        states=arenas.states(),
+        is_complete=is_whole and int(mapped[:, 1].sum()) == total,
+        damage=(*found.damage, *(Damage(DamageKind.SIZE, each) for each in wrong_sizes)),
+    )
+
+
+def _are_all(pieces: Sequence[Region], top: Span, arenas: Arenas) -> bool:
+    """Whether they add up to the main arena's size, with the gaps between them or without."""
+    gaps = [after.first - before.end for before, after in itertools.pairwise(pieces)]
+    size = sum(each.end - each.first for each in pieces) + top[1] - top[0]
+    sizes = (size, size + sum(each for each in gaps if each <= GAP_BYTES))
+    spare = 2 * MIN_CHUNK * len(pieces)
+    return any(abs(each - arenas.main_bytes()) <= spare for each in sizes)
+
+
+def walk_regions(
+    memory: Memory,
+    regions: Iterable[Region],
+    room: int,
+    top_of: Callable[[int], int] = lambda arena: 0,
+    free_lists: Callable[[], Iterable[FreeList]] = tuple,
+) -> Chunks:
+    parts, walked, arenas = [(_NONE, _NONE, _NONE > 0)], [(0, 0)], []
+    is_complete, damage = True, []
+    for region in sorted(regions, key=lambda each: each.first):
+        if not walked[-1][1] <= region.first <= region.end < 2**ADDRESS_BITS:
+            is_complete = False
+            continue
+        found = read_headers(memory, region, functools.partial(top_of, region.arena), room)
+        is_complete &= found.is_complete
+        damage += [Damage(DamageKind.SIZE, found.damage)] * bool(found.damage)
+        if len(headers := found.addresses) > 1:
+            is_free = found.follow_free[1:]
+            # What was left of a full heap's top chunk may be too small for a bin.
+            if not region.has_top and region.arena and found.is_complete:
+                is_free[-1] |= not word_at(memory, int(headers[-2]) + 8) & NOT_MAIN
+            parts.append((headers[:-1], np.diff(headers), is_free))
+            walked.append((int(headers[0]), int(headers[-1])))
+            arenas.append(region.arena)
+            room -= len(headers)
+    headers, sizes, is_free = map(np.concatenate, zip(*parts, strict=True))
+    del parts
+
+    def follow_anew(start: FreeList) -> tuple[Words, int]:
+        is_current = start in free_lists()
+        return ListFollower(memory, headers, sizes).follow(start) if is_current else (_NONE, 0)
+
+    follower, cached = ListFollower(memory, headers, sizes), [_NONE]
+    for each in free_lists():
+        chunks, bad_link = follower.follow(each)
+        index, is_walked = index_in(headers, np.sort(chunks))
+        is_free[index[is_walked]] = True
+        cached += [chunks] * each.is_cache
+        if bad_link and is_broken(bad_link, functools.partial(follow_anew, each)):
+            damage.append(Damage(DamageKind.FREE_LIST, bad_link))
+    free = np.column_stack((headers[is_free], headers[is_free] + sizes[is_free]))
+    starts, sizes = headers[~is_free], sizes[~is_free]
+    starts += _HEADER
+    sizes -= np.uint64(8)
+    return Chunks(
+        starts,
+        sizes,
+        np.array(walked[1:], np.uint64).reshape(-1, 2),
+        arenas,
+        free,
+        np.unique(np.concatenate(cached)),
+        is_complete=is_complete,
+        is_too_large=room <= _MARGIN,
+        damage=tuple(damage),
+    )
 
 
 def _header_says_freed(memory: Memory, header: int, usable: int) -> bool:
     """This misses a chunk in a cache, and one that has merged with both its neighbours."""
-    field = word_at(memory, header)
-    spare = (field & ~FLAGS) - usable
-    if spare < 0 or field & int(_IS_MAPPED):
+    word = word_at(memory, header)
+    spare = (word & ~FLAGS) - usable
+    if spare < 0 or word & IS_MAPPED:
         return spare < 0
-    following = word_at(memory, header + (field & ~FLAGS))
-    return spare > 2 * MIN_CHUNK or bool(following and not following & int(_PREVIOUS_IN_USE))
+    following = word_at(memory, header + (word & ~FLAGS))
+    return spare > 2 * MIN_CHUNK or bool(following and not following & PREVIOUS_IN_USE)
 
 
-def _headers(memory: Memory, region: Region, room: int) -> tuple[Words, Words, Words]:
-    """The address of each header, the last one's too, and its two words."""
-    parts, address, pages = [(_NONE, _NONE, _NONE)], region.first, 1
-    last = region.end + MIN_CHUNK
-    while address < last and room > 0:
-        base = address - address % PAGE
-        words = memory.run_from(base, min(pages, (last - base) // PAGE + 1))
-        # In steps of 16 bytes. This loop is the one part of a scan that numpy cannot do.
-        steps, places = (words[1::2] >> np.uint64(4)).data, array("q")
-        at, note = (address - base) // 16, places.append
-        limit = min(len(steps), (region.end - base + 15) // 16)
-        if at >= len(steps):
-            break
-        while at < limit and (step := steps[at]) > 1:
-            note(at)
-            at += step
-        address = base + 16 * at
-        is_over = at < len(steps)
-        if is_over:
-            note(at)
-        found = np.frombuffer(places, np.int64)
-        parts.append(
-            ((base + 16 * found).astype(np.uint64), words[2 * found + 1], words[2 * found])
-        )
-        if is_over:
-            break
-        room -= len(places)
-        pages = 1 if 16 * (at - places[-1]) > _LARGE_CHUNK else min(BATCH_PAGES, 4 * pages)
-    headers, fields, previous_sizes = map(np.concatenate, zip(*parts, strict=True))
-    return headers, fields, previous_sizes
-
-
-def _mapped_chunks(
-    memory: Memory, mappings: Sequence[Mapping], walked: Words, total: int | None
-) -> Words | None:
-    """Rows of a start and a size. Data can look like one, so they must add up to glibc's total."""
+def _mapped_chunks(memory: Memory, mappings: Sequence[Mapping], walked: Words, total: int) -> Words:
+    """Returns rows of a start and a size. Data can look like one, so glibc's total is a check."""
     if not total:
-        return None if total is None else _NONE.reshape(0, 2)
+        return _NO_SPANS
     anonymous = [(m.start, m.end) for m in mappings if not m.inode and m.path != "[stack]"]
     pages = memory.pages[inside(memory.pages, anonymous) & ~inside(memory.pages, walked)]
     before, fields = memory.first_words(pages, 2).T
     # From 2.43, the size leaves out the header.
     sizes = (fields & ~np.uint64(FLAGS)) + (fields & _HEADER)
-    is_header = (before < 2) & (fields & np.uint64(FLAGS) == _IS_MAPPED) & (sizes % PAGE == 0)
+    is_header = (before < 2) & (fields & np.uint64(FLAGS) == IS_MAPPED) & (sizes % PAGE == 0)
     is_header &= (sizes > 0) & (sizes <= total)
     found, end = [], 0
     for start, size in zip(pages[is_header].tolist(), sizes[is_header].tolist(), strict=True):
         if start >= end:
             found.append((start, size))
             end = start + size
-    return np.array(found, np.uint64) if sum(size for _, size in found) == total else None
+    is_possible = found and sum(size for _, size in found) <= total
+    return np.array(found, np.uint64) if is_possible else _NO_SPANS

@@ -30,6 +30,9 @@ class Pointers:
     # Whether it is likely to be chance: much random data has a few tagged or unaligned ones,
     # and a loop leaves a pointer to the end of its block behind.
     is_weak: Flags
+    # How many bytes into its batch each lies, and how far into its target it points.
+    places: NDArray[np.intp]
+    offsets: Words
 
     def where(self, chosen: Flags) -> Pointers:
         return Pointers(*(column[chosen] for column in vars(self).values()))
@@ -86,14 +89,15 @@ class Extents:
             & (offsets & 15 == 0)
             & (offsets > 0)
         )
-        return Pointers(addresses, sources.astype(np.int32), targets, is_weak)
+        return Pointers(addresses, sources.astype(np.int32), targets, is_weak, places, offsets)
 
     def _find(self, data: NDArray[np.uint8]) -> tuple[NDArray[np.intp], Indexes, Words, Flags]:
         """Where each pointer is in the data, its target, where in that, and whether it is weak."""
         places = np.concatenate([_near(data, *each) for each in self._clusters.items()])
         values = np.ndarray(len(data) - 7, np.uint64, data, strides=1)[places]
         hit, targets = self.targets(values, with_ends=True)
-        places, values = places[hit], values[hit]
+        if len(targets) < len(hit):
+            places, values = places[hit], values[hit]
         is_unaligned, is_tagged = places & 7 != 0, values > _ADDRESS
         values &= _ADDRESS
         offsets = values - self.starts[targets]

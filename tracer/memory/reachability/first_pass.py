@@ -1,20 +1,25 @@
 """One pass over a process's memory, which links all its blocks."""
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tracer.arrays import Span, Words, index_in
+from tracer.arrays import Span, Words
 from tracer.memory.glibc.chunks import Chunks
+from tracer.memory.reachability.extents import Extents, Pointers
 from tracer.memory.reachability.graph import Graph, Roots, TooManyPointers
-from tracer.memory.reachability.nodes import Nodes, Recorded
-from tracer.memory.reachability.roots import Place
-from tracer.process.image.memory import Memory
+from tracer.memory.reachability.nodes import Nodes, Recorded, marks_in
+from tracer.memory.reachability.roots import Place, dead_stack_spans
+from tracer.process.image.image import ProcessImage
+from tracer.process.image.memory import PAGE, Memory
 
-# Is given each batch of pages, as it is read.
-Observer = Callable[[Words, Words], None]
+_THREADS, _BATCHES_AHEAD = 2, 3
+# Is given each batch of pages as it is read, with the pointers in it.
+Observer = Callable[[Words, Words, Pointers], None]
 
 
 @dataclass(frozen=True)
@@ -25,19 +30,28 @@ class Links:
     graph: Graph
     # The pointers that are likely to be chance.
     weak: Graph
-    chunks: Chunks
+    # The spans that hold only stale pointers, and whether every chunk was found.
+    stale: Words
+    is_complete: bool
 
     def after_second_walk(self, chunks: Chunks) -> Links:
         """Corrects the links by a second walk of the chunks.
 
         Only what is free after the pass held nothing live. A chunk that changed was not lost.
         """
-        extents, others = self.nodes.extents, np.flatnonzero(~self.nodes.is_recorded)
-        index, is_same = index_in(chunks.starts, extents.starts[others])
-        is_same[is_same] = chunks.sizes[index[is_same]] == extents.usable[others[is_same]]
-        self.graph.keep(others[~is_same].astype(np.int32), Place.REGISTER)
-        is_complete = chunks.is_complete and self.chunks.is_complete
-        return replace(self, chunks=replace(chunks, is_complete=is_complete))
+        extents = self.nodes.extents
+        has_changed = ~chunks.has_same(extents.starts, extents.usable)
+        if self.nodes.marks is None:
+            has_changed &= ~self.nodes.is_recorded
+        self.graph.keep(np.flatnonzero(has_changed).astype(np.int32), Place.CHANGING)
+        return replace(
+            self, stale=chunks.stale, is_complete=chunks.is_complete and self.is_complete
+        )
+
+    def drop_stale_roots(self, image: ProcessImage) -> Roots:
+        """Removes the roots in free chunks and below the stack pointers. Returns the latter."""
+        self.take_roots(self.stale)
+        return self.take_roots(dead_stack_spans(image))
 
     def take_roots(self, spans: Sequence[Span] | Words) -> Roots:
         sure, weak = self.graph.take_roots(spans), self.weak.take_roots(spans)
@@ -51,20 +65,38 @@ def link_blocks(memory: Memory, recorded: Recorded, chunks: Chunks, observe: Obs
     """
     if len(chunks.starts):
         with contextlib.suppress(TooManyPointers):
-            return _link(memory, recorded, chunks, observe)
+            return link_nodes(memory, Nodes.of(recorded, chunks), chunks, observe)
         chunks = replace(
             chunks, starts=chunks.starts[:0], sizes=chunks.sizes[:0], is_complete=False
         )
-    return _link(memory, recorded, chunks, observe)
+    return link_nodes(memory, Nodes.of(recorded, chunks), chunks, observe)
 
 
-def _link(memory: Memory, recorded: Recorded, chunks: Chunks, observe: Observer) -> Links:
-    nodes = Nodes.of(recorded, chunks)
-    links = Links(nodes, Graph(len(nodes.extents)), Graph(len(nodes.extents)), chunks)
-    for pages, rows in memory.batches() if nodes.is_node.any() else ():
-        if (found := nodes.extents.pointers_in(pages, rows)).is_weak.any():
-            links.weak.add(*found.where(found.is_weak).columns)
-            found = found.where(~found.is_weak)
-        links.graph.add(*found.columns)
-        observe(pages, rows)
-    return links
+def link_nodes(memory: Memory, nodes: Nodes, chunks: Chunks, observe: Observer) -> Links:
+    graph, weak, done = Graph(len(nodes.extents)), Graph(len(nodes.extents)), 0
+    for pages, rows, found in _with_pointers(memory, nodes.extents) if len(nodes.extents) else ():
+        observe(pages, rows, found)
+        if nodes.marks is not None:
+            blocks, marks = marks_in(nodes.extents, pages, rows)
+            nodes.marks[blocks] = marks
+        # A batch may repeat the last page of the one before.
+        is_new = found.addresses + np.uint64(8) > done
+        for each, chosen in ((graph, is_new & ~found.is_weak), (weak, is_new & found.is_weak)):
+            each.add(found.addresses[chosen], found.sources[chosen], found.targets[chosen])
+        done = int(pages[-1]) + PAGE
+    return Links(nodes, graph, weak, chunks.stale, chunks.is_complete)
+
+
+def _with_pointers(memory: Memory, extents: Extents) -> Iterator[tuple[Words, Words, Pointers]]:
+    """Yields each batch with its pointers. Other threads search the next few meanwhile."""
+
+    def search(pages: Words, rows: Words) -> tuple[Words, Words, Pointers]:
+        return pages, rows, extents.pointers_in(pages, rows)
+
+    pending: deque[Future[tuple[Words, Words, Pointers]]] = deque()
+    with ThreadPoolExecutor(_THREADS) as threads:
+        for pages, rows in memory.batches():
+            pending.append(threads.submit(search, pages, rows.copy()))
+            if len(pending) > _BATCHES_AHEAD:
+                yield pending.popleft().result()
+        yield from (each.result() for each in pending)

@@ -3,14 +3,19 @@
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tracer.arrays import Flags, Words
 from tracer.memory.glibc.chunks import Chunks, usable_sizes
 from tracer.memory.reachability.extents import Extents
+from tracer.process.image.memory import places_in
 
 # Blocks are aligned to this, so the bits below it may hold a tag.
 _ALIGNMENT = 16
 _LARGEST_HEADER = 128
+_MIXERS = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xC2B2AE3D27D4EB4F)
+
+Marks = NDArray[np.uint32]
 
 
 @dataclass(frozen=True)
@@ -32,6 +37,15 @@ class Nodes:
     # For each node: whether it was recorded. For each recorded block: whether it is a node.
     is_recorded: Flags
     is_node: Flags
+    # Where no probe sees the frees: a hash of each block's first words, which a free overwrites.
+    marks: Marks | None = None
+
+    @classmethod
+    def of_chunks(cls, chunks: Chunks) -> Nodes:
+        """Takes every block in use as a recorded one."""
+        sizes, every = chunks.sizes, np.ones(len(chunks.sizes), bool)
+        extents = Extents(chunks.starts, sizes, sizes, sizes <= _LARGEST_HEADER)
+        return cls(extents, every, every, np.zeros(len(sizes), np.uint32))
 
     @classmethod
     def of(cls, blocks: Recorded, chunks: Chunks) -> Nodes:
@@ -60,3 +74,11 @@ class Nodes:
             np.insert(recorded.may_be_header, at, usable <= _LARGEST_HEADER),
         )
         return cls(extents, np.insert(np.ones(len(recorded), bool), at, False), is_node)
+
+
+def marks_in(extents: Extents, pages: Words, rows: Words) -> tuple[NDArray[np.intp], Marks]:
+    """Returns the blocks that start on these pages, and the hash of each one's first two words."""
+    blocks, places = places_in(pages, extents.starts)
+    words = rows.reshape(-1)
+    mixed = words[places] * _MIXERS[0] + words[places + 1] * _MIXERS[1]
+    return blocks, (mixed >> np.uint64(32)).astype(np.uint32)

@@ -1,15 +1,14 @@
-"""What memory counts as a root, and what to call a root."""
+"""What memory counts as a root."""
 
 import bisect
 import enum
+import itertools
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from tracer.arch.cpu import FLOATING_POINT_AFTER_SP, RED_ZONE
 from tracer.arrays import Span, Words, index_in, inside
-from tracer.binary.symbolizer import ModuleNames, readable_name
-from tracer.capture.model.heap import Root, RootKind
 from tracer.memory.glibc.arenas import GLIBC_ARENA_ALIGNMENT
 from tracer.memory.glibc.thread_stacks import ThreadStack, stack_of, stacks_ending_in
 from tracer.process.image.image import ProcessImage, ThreadState
@@ -17,6 +16,8 @@ from tracer.process.image.mappings import Mapping
 from tracer.process.image.memory import PAGE, Memory
 
 _SEARCHED_BYTES = 2**24
+# A guess at a stack's frames, where its end is not known.
+_ABOVE_STACK_POINTER = 2**14
 
 
 class Place(enum.IntEnum):
@@ -32,6 +33,8 @@ class Place(enum.IntEnum):
     SIGNAL = enum.auto()
     SIGNAL_STACK = enum.auto()
     FILE = enum.auto()
+    # No pointer was seen, but the block came or went during the scan.
+    CHANGING = enum.auto()
 
 
 def dead_stack_spans(image: ProcessImage) -> list[Span]:
@@ -122,37 +125,16 @@ def _stacks(
             yield ThreadStack(own.start, pointer, has_guard=True)
 
 
-class RootNames:
-    """Says which global, thread or mapping a root's address belongs to."""
-
-    def __init__(self, image: ProcessImage) -> None:
-        self._objects, self._mappings, self._threads = image.objects, image.mappings, image.threads
-        self._names: dict[int, ModuleNames] = {}
-        self._known: dict[int, Root] = {place: Root(RootKind[place.name]) for place in Place}
-
-    def describe(self, address: int) -> Root:
-        if address not in self._known:
-            self._known[address] = self._global(address) or self._region(address)
-        return self._known[address]
-
-    def _global(self, address: int) -> Root | None:
-        for each in self._objects:
-            inner = address - each.bias
-            if any(s.is_data and 0 <= inner - s.address < s.memory_size for s in each.elf.segments):
-                names = self._names.setdefault(each.bias, ModuleNames(each.elf, each.mapping.name))
-                if symbol := names.covering(inner):
-                    return Root(RootKind.GLOBAL, each.mapping.name, readable_name(symbol.name))
-                return Root(RootKind.GLOBAL, each.mapping.name, offset=inner)
-        return None
-
-    def _region(self, address: int) -> Root:
-        mapping = self._mappings[bisect.bisect(self._mappings, address, key=lambda m: m.start) - 1]
-        # Stacks may share a mapping. The nearest stack pointer below the address is its own.
-        for thread in sorted(self._threads, key=lambda each: -each.sp):
-            if mapping.start <= thread.sp <= address + RED_ZONE and thread.sp < mapping.end:
-                return Root(RootKind.STACK, tid=thread.tid)
-            if abs(address - thread.thread_pointer) < PAGE:
-                return Root(RootKind.THREAD_LOCAL, tid=thread.tid)
-        if mapping.inode:
-            return Root(RootKind.MAPPED_FILE, mapping.name)
-        return Root(RootKind.OTHER_MEMORY)
+def stack_spans(image: ProcessImage) -> list[Span]:
+    """Returns where the threads' stacks are. Other memory may share a mapping with one."""
+    spans = [(each.start, each.end) for each in image.mappings if each.path == "[stack]"]
+    for stack in _stacks(image.memory, image.mappings, image.threads):
+        spans.append((stack.start - stack.start % PAGE, stack.control_block + PAGE // 2))
+    for before, each in itertools.pairwise(image.mappings):
+        users = (
+            [t.sp for t in image.threads if each.start <= t.sp < each.end]
+            if before.guards(each)
+            else []
+        )
+        spans += [(each.start, min(each.end, min(users) + _ABOVE_STACK_POINTER))] if users else []
+    return spans

@@ -1,14 +1,17 @@
 """The blocks that no pointer in memory leads to, and the other places that may still hold one."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
 from tracer.arrays import Flags, Words, index_in
+from tracer.memory.glibc.headers import with_stale_headers
 from tracer.memory.reachability.extents import Pointers
 from tracer.memory.reachability.first_pass import Links
 from tracer.memory.reachability.graph import Roots, renumbered
+from tracer.memory.reachability.nodes import marks_in
 from tracer.memory.reachability.roots import Place
+from tracer.process.image.image import ThreadState
 from tracer.process.image.memory import PAGE
 
 _CHUNK_HEADER = np.uint64(16)
@@ -26,6 +29,7 @@ class Unreached:
         self.extents = links.nodes.extents.where(self.chosen)
         self.is_recorded = links.nodes.is_recorded[self.chosen]
         self.graph = links.graph.among(self.chosen)
+        self._marks = None if links.nodes.marks is None else links.nodes.marks[self.chosen]
         self._take_held = take_held
         # The size of the graph when it was last searched, and the result.
         self._counted = -1, 0
@@ -49,17 +53,31 @@ class Unreached:
     def add_pages(self, pages: Words, rows: Words) -> None:
         self.graph.add(*self.extents.pointers_in(pages, rows).columns)
 
-    def keep_by_registers(self, values: Words) -> None:
+    def keep_by_registers(self, threads: Sequence[ThreadState]) -> None:
         """Takes the registers' values as roots.
 
-        Inside realloc, a thread may know its new block only by the header.
+        Inside malloc or realloc, a thread may know its new block only by the header.
         """
+        values = np.concatenate([np.zeros(0, np.uint64), *(each.values for each in threads)])
         self.graph.keep(self.extents.targets(values)[1], Place.REGISTER)
         by_header = self.extents.targets(values + _CHUNK_HEADER)[1]
         self.graph.keep(by_header[~self.is_recorded[by_header]], Place.REGISTER)
+        for each in threads if self._marks is not None else ():
+            if not each.is_in_call:
+                self.graph.keep(
+                    self.extents.targets(each.values + _CHUNK_HEADER)[1], Place.REGISTER
+                )
 
     def pointers_in_changed(self, pages: Words, rows: Words, changed: Flags) -> Pointers:
-        """A block that was not recorded may have been freed and reused there. It is a root."""
+        """Returns the pointers on the pages that have changed.
+
+        A block whose frees are not seen may have been freed and reused there. It counts as kept.
+        """
+        if self._marks is not None:
+            blocks, marks = marks_in(self.extents, pages, rows)
+            stale = with_stale_headers(self.extents.starts, self.extents.usable, pages, rows)
+            self.graph.keep(stale.astype(np.int32), Place.CHANGING)
+            self.graph.keep(blocks[marks != self._marks[blocks]].astype(np.int32), Place.CHANGING)
         # A pointer may lie across two pages.
         is_near = np.convolve(changed, np.ones(3))[1:-1] > 0
         found = self.extents.pointers_in(pages[is_near], rows[is_near])
@@ -67,3 +85,23 @@ class Unreached:
         found = found.where(np.logical_or(*(index_in(pages[changed], end)[1] for end in ends)))
         found.sources[~self.is_recorded[found.sources]] = -1
         return found
+
+
+def find_roots(
+    links: Links,
+    threads: Sequence[ThreadState],
+    take_held: Callable[[], Iterable[tuple[Place, bytes]]] = tuple,
+    search_further: Callable[[Unreached], None] = lambda unreached: None,
+) -> tuple[Words, bool]:
+    """Returns a root that leads to each block, or 0; and whether a weak pointer alone keeps one."""
+    held_by = links.graph.reach()
+    if held_by[links.nodes.is_recorded].all():
+        return held_by, False
+    unreached = Unreached(links, held_by, take_held)
+    unreached.keep_by_registers(threads)
+    without_weak = unreached.count_lost()
+    unreached.graph.add_among(links.weak, unreached.chosen, held_by)
+    has_weak = unreached.count_lost() < without_weak
+    search_further(unreached)
+    held_by[unreached.chosen] = unreached.graph.reach()
+    return held_by, has_weak

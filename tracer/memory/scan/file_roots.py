@@ -17,12 +17,12 @@ from tracer.arrays import Words, index_in
 from tracer.binary.elf import open_regular
 from tracer.capture.model.caveats import Caveat, CaveatKind
 from tracer.memory.reachability.roots import Place
-from tracer.process.image.mappings import Mapping
-from tracer.process.image.memory import BATCH_PAGES, PAGE, PAGE_WORDS, Checkpoint
+from tracer.process.image.mappings import AIO_RING, Mapping
+from tracer.process.image.memory import PAGE, PAGE_WORDS, Checkpoint, data_spans
+from tracer.process.proc.mappings import mapped_file
 from tracer.process.proc.process import DELETED, Process
 
 MAX_BYTES = 4 * 2**30
-_AIO_RING = "/[aio]"
 
 
 class FileRoots:
@@ -42,11 +42,14 @@ class FileRoots:
             is_writable = "w" in each.permissions and not each.is_private
             if each.is_device and is_writable:
                 self.unread.add(Caveat(CaveatKind.UNREAD_DEVICE, name=each.path))
-            is_file = each.path.startswith(("/", "[anon_shmem")) and each.path != _AIO_RING
+            is_file = each.path.startswith(("/", "[anon_shmem")) and each.path != AIO_RING
             if each.is_device or not is_file:
                 continue
-            link = folder / f"map_files/{each.start:x}-{each.end:x}"
             with self._doubting(Caveat(CaveatKind.UNREAD_MAPPING, name=each.path)):
+                if not (link := mapped_file(folder, each)):
+                    if is_writable:
+                        raise PermissionError(each.path)
+                    continue
                 # A file that is older than the process cannot have its pointers.
                 if is_writable or each.is_shared_memory or link.stat().st_mtime >= self._started:
                     yield from self._missing_pages(link, each, known)
@@ -59,14 +62,16 @@ class FileRoots:
                 is_unnamed = is_both_ways and str(link.readlink()).endswith(DELETED)
                 if is_unnamed and stat.S_ISREG((status := link.stat()).st_mode):
                     with os.fdopen(open_regular(str(link)), "rb", 0) as file:
-                        for start, end in _data(file.fileno(), 0, status.st_size):
+                        for start, end in data_spans(file.fileno(), 0, status.st_size):
                             yield Place.FILE, self._read(file.fileno(), start, end)
 
     def _missing_pages(
         self, link: Path, mapping: Mapping, known: Words
     ) -> Iterator[tuple[Words, Words]]:
         with os.fdopen(open_regular(str(link)), "rb", 0) as file:
-            for start, end in _data(file.fileno(), mapping.offset, mapping.offset + mapping.size):
+            for start, end in data_spans(
+                file.fileno(), mapping.offset, mapping.offset + mapping.size
+            ):
                 first = mapping.start + start - mapping.offset
                 pages = np.arange(first, first + end - start, PAGE, dtype=np.uint64)
                 if not index_in(known, pages)[1].all():
@@ -89,19 +94,3 @@ class FileRoots:
         except OSError:
             too_much = Caveat(CaveatKind.UNREAD_LARGE_FILES, figures=(MAX_BYTES,))
             self.unread.add(too_much if self._room < 0 else doubt)
-
-
-def _data(file: int, start: int, end: int) -> Iterator[tuple[int, int]]:
-    """The parts that are no holes, in batches that overlap by a page."""
-    while start < end:
-        try:
-            data = os.lseek(file, start, os.SEEK_DATA)
-            hole = min(end, os.lseek(file, data, os.SEEK_HOLE))
-        except OSError as error:
-            if error.errno == errno.ENXIO:
-                return
-            raise
-        start = data - data % PAGE
-        for at in range(start, hole, BATCH_PAGES * PAGE):
-            yield max(start, at - PAGE), min(hole, at + BATCH_PAGES * PAGE)
-        start = max(hole + -hole % PAGE, start + PAGE)

@@ -1,10 +1,8 @@
-"""What the kernel holds for a process. Any of it may be the only pointer to a block."""
+"""The contents of a process's pipes, sockets, rings and signals, read with BPF."""
 
 import contextlib
 import functools
 import math
-import os
-import re
 import stat
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -15,28 +13,21 @@ from tracer.capture.model.caveats import Caveat, CaveatKind
 from tracer.kernel.memory import KernelMemory, offset
 from tracer.memory.reachability.roots import Place
 from tracer.memory.scan import queues
+from tracer.memory.scan.held_roots import Descriptors, HeldRoots
 from tracer.memory.scan.io_uring import ring_contents
 from tracer.process.image.mappings import IO_URING, Mapping
 from tracer.process.image.memory import Checkpoint
-from tracer.process.proc.process import Process, read_in_ipc_namespace, read_text
+from tracer.process.proc.process import Process
 
 MAX_BYTES = 2**28
 # A process makes the queues between its own threads early, so they have low numbers.
 _FIRST_QUEUES = 64
 _ATTEMPTS = 5
 _MQUEUE_MAGIC = 0x19800202
-# In fdinfo: the user data of epoll, a counter, a registered buffer, and a result with no room.
-_HEXADECIMAL = re.compile(r"(?:data: +|eventfd-count: +|\d: 0x)([0-9a-f]+)")
-_DECIMAL = re.compile(r"user_data=(\d+)")
 _UNREAD = {
     Place.PIPE: CaveatKind.UNREAD_PIPE,
     Place.SOCKET: CaveatKind.UNREAD_SOCKET,
     Place.IO_URING: CaveatKind.UNREAD_IO_URING,
-}
-_DESCRIBED = {
-    "anon_inode:[eventpoll]": Place.EPOLL,
-    "anon_inode:[eventfd]": Place.EVENTFD,
-    IO_URING: Place.IO_URING,
 }
 
 
@@ -51,22 +42,13 @@ class _Source:
     inode: int
 
 
-class KernelRoots:
-    """Each read adds to what the others found, since a pointer may pass through at any time."""
+class KernelRoots(HeldRoots):
+    """Reads the queues from the kernel's own structures."""
 
     def __init__(self, memory: KernelMemory, process: Process, checkpoint: Checkpoint) -> None:
+        super().__init__(process, checkpoint)
         self._memory = memory
-        self._process = process
-        self._checkpoint = checkpoint
-        self._found: set[tuple[Place, bytes]] = set()
-        self._bytes = 0
         self._first: list[_Source] | None = None
-        self.unread: set[Caveat] = set()
-
-    def take(self) -> Iterator[tuple[Place, bytes]]:
-        found, self._found, self._bytes = self._found, set(), 0
-        for place in {place for place, _ in found}:
-            yield place, bytes(8).join(content for each, content in found if each == place)
 
     def read_first(self, seconds: float = math.inf) -> None:
         """The queues that a pointer is likely to pass through. The first call lists them."""
@@ -77,21 +59,10 @@ class KernelRoots:
             with contextlib.suppress(OSError):
                 self._read(source, deadline)
 
-    def read_all(self, mappings: Sequence[Mapping]) -> None:
-        folder, descriptors = self._process.live_folder(), self._descriptors()
+    def _read_queues(self, descriptors: Descriptors, mappings: Sequence[Mapping]) -> None:
         for source in (*self._queues(descriptors, math.inf), *self._of_threads()):
             self._checkpoint()
             self._read_or_doubt(source)
-        for number, (name, _) in descriptors.items():
-            if name in _DESCRIBED:
-                self._read_text(_DESCRIBED[name], folder / f"fdinfo/{number}", _HEXADECIMAL, 16)
-                self._read_text(_DESCRIBED[name], folder / f"fdinfo/{number}", _DECIMAL, 10)
-            elif name.startswith("socket:") and _carries_descriptors(folder / f"fdinfo/{number}"):
-                self.unread.add(Caveat(CaveatKind.UNREAD_SENT_DESCRIPTORS, name=str(number)))
-        self._read_text(Place.EPOLL, folder / "timers", re.compile(r"signal: \d+/(\w+)"), 16)
-        inodes = {status.st_ino for _, status in descriptors.values()}
-        if any(each.is_io_uring and each.inode not in inodes for each in mappings):
-            self.unread.add(Caveat(CaveatKind.UNREAD_CLOSED_IO_URING))
         self.unread.update(self._message_queues(descriptors))
 
     def _read(self, source: _Source, deadline: float = math.inf) -> None:
@@ -116,21 +87,7 @@ class KernelRoots:
             if source.owner.stat().st_ino == source.inode:
                 self.unread.add(source.doubt)
 
-    def _read_text(self, place: Place, path: Path, pattern: re.Pattern[str], base: int) -> None:
-        with contextlib.suppress(FileNotFoundError):
-            values = (int(each, base) % 2**64 for each in pattern.findall(read_text(path)))
-            self._found.add((place, b"".join(each.to_bytes(8, "little") for each in values)))
-
-    def _descriptors(self) -> dict[int, tuple[str, os.stat_result]]:
-        found = {}
-        for link in (self._process.live_folder() / "fd").iterdir():
-            with contextlib.suppress(OSError):
-                found[int(link.name)] = str(link.readlink()), link.stat()
-        return dict(sorted(found.items()))
-
-    def _queues(
-        self, descriptors: dict[int, tuple[str, os.stat_result]], most: float
-    ) -> Iterator[_Source]:
+    def _queues(self, descriptors: Descriptors, most: float) -> Iterator[_Source]:
         folder = self._process.live_folder()
         seen: set[tuple[int, int, int]] = set()
         for number, (name, status) in descriptors.items():
@@ -211,14 +168,12 @@ class KernelRoots:
         contents = functools.partial(queues.aio_requests, memory, self._task)
         yield _Source(Place.AIO, contents, Caveat(CaveatKind.UNREAD_AIO), own, own.stat().st_ino)
 
-    def _message_queues(
-        self, descriptors: dict[int, tuple[str, os.stat_result]]
-    ) -> Iterator[Caveat]:
+    def _message_queues(self, descriptors: Descriptors) -> Iterator[Caveat]:
         """Yields a doubt for each message queue that is not empty.
 
         Their messages are not read. It is enough to know whether any wait.
         """
-        folder, memory = self._process.live_folder(), self._memory
+        memory = self._memory
         for number in (n for n, (_, status) in descriptors.items() if stat.S_ISREG(status.st_mode)):
             with contextlib.suppress(OSError):
                 inode = memory.follow(self._file(number), "file.f_inode")
@@ -226,14 +181,3 @@ class KernelRoots:
                     info = inode - offset("mqueue_inode_info.vfs_inode")
                     if memory.follow(info, "mqueue_inode_info.qsize"):
                         yield Caveat(CaveatKind.UNREAD_MESSAGE_QUEUE, name=str(number))
-        with contextlib.suppress(OSError):
-            for row in read_in_ipc_namespace(folder, Path("/proc/sysvipc/msg")).splitlines()[1:]:
-                _, name, _, _, waiting, sender, *_ = row.split()
-                if int(waiting) and int(sender) == self._process.pid:
-                    yield Caveat(CaveatKind.UNREAD_SYSTEM_V_QUEUE, name=name)
-
-
-def _carries_descriptors(info: Path) -> bool:
-    with contextlib.suppress(OSError):
-        return bool(re.search(r"scm_fds:\s*[1-9]", read_text(info)))
-    return False

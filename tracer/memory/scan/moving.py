@@ -14,7 +14,7 @@ from tracer.arrays import Flags, Words, index_in, inside
 from tracer.memory.reachability.graph import Roots
 from tracer.memory.reachability.roots import dead_stack_spans
 from tracer.memory.reachability.unreached import Unreached
-from tracer.memory.scan.kernel_roots import KernelRoots
+from tracer.memory.scan.held_roots import HeldRoots
 from tracer.memory.scan.snapshot import MAX_PAGES, Snapshot, Snapshotter
 from tracer.process.image.image import ProcessImage, ThreadState
 from tracer.process.image.memory import PAGE, PAGE_WORDS, Checkpoint
@@ -59,7 +59,7 @@ class Confirmation:
         self,
         process: Process,
         image: ProcessImage,
-        held: KernelRoots,
+        held: HeldRoots,
         snapshotter: Snapshotter,
         unreached: Unreached,
         hashes: PageHashes,
@@ -146,7 +146,7 @@ class Confirmation:
                 self._graph.add(*found.where(~inside(found.addresses, dead)).columns)
         self._hashes.end_pass(keep=False)
         registers = np.concatenate([thread.values for thread in snapshot.threads])
-        self._unreached.keep_by_registers(registers)
+        self._unreached.keep_by_registers(snapshot.threads)
         tops = b"".join(snapshot.memory.read(each.sp & ~7, 512) for each in snapshot.threads)
         stack_pointers = np.array([each.sp for each in snapshot.threads], np.uint64)
         return np.concatenate((registers, stack_pointers, np.frombuffer(tops, np.uint64)))

@@ -1,5 +1,6 @@
 """Scans a process for pointers to its blocks, as gently as its size and activity allow."""
 
+import functools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -8,24 +9,27 @@ from typing import Protocol
 
 import numpy as np
 
-from tracer.analysis.reading import Reachability
 from tracer.arrays import Flags, Span, Words, inside
 from tracer.capture.model.caveats import Caveat, CaveatKind
 from tracer.capture.model.heap import Scan
 from tracer.kernel.memory import KernelMemory
-from tracer.memory.glibc.chunks import NO_CHUNKS, Chunks, walk_chunks
-from tracer.memory.reachability.first_pass import Links, link_blocks
+from tracer.memory.glibc.chunks import Chunks
+from tracer.memory.reachability.extents import Extents, Pointers
+from tracer.memory.reachability.first_pass import Links, Observer
 from tracer.memory.reachability.graph import Roots
-from tracer.memory.reachability.nodes import Recorded
-from tracer.memory.reachability.roots import Place, RootNames, dead_stack_spans
-from tracer.memory.reachability.unreached import Unreached
+from tracer.memory.reachability.nodes import Nodes
+from tracer.memory.reachability.roots import Place
+from tracer.memory.reachability.unreached import Unreached, find_roots
 from tracer.memory.scan.file_roots import FileRoots
+from tracer.memory.scan.held_roots import HeldRoots
 from tracer.memory.scan.kernel_roots import KernelRoots
-from tracer.memory.scan.live import ThreadWatch, stopped_thread
+from tracer.memory.scan.live import KernelThreads, ThreadReader, ThreadWatch, stopped_thread
 from tracer.memory.scan.moving import Confirmation, PageHashes
 from tracer.memory.scan.protected_pages import ProtectedPages
+from tracer.memory.scan.queue_sizes import QueueSizes
 from tracer.memory.scan.snapshot import Snapshotter
-from tracer.process.image.image import LoadedObject, ProcessImage, ThreadState
+from tracer.memory.scan.stopped_threads import StoppedThreads
+from tracer.process.image.image import ProcessImage, ThreadState
 from tracer.process.image.mappings import Mapping
 from tracer.process.image.memory import PAGE, Checkpoint, Memory
 from tracer.process.proc.loader import loaded_objects
@@ -42,19 +46,32 @@ from tracer.units import counted, format_size
 _PAUSE_ATTEMPTS = 5
 
 
-class RecordedBlocks(Protocol):
-    """What the scanner needs to know about the blocks that were traced."""
+class ScannedBlocks(Protocol):
+    """The blocks that a scan judges: those that were traced, or all that glibc has handed out."""
 
-    may_miss_frees: bool
+    def link(
+        self, image: ProcessImage, before: int, checkpoint: Checkpoint, observe: Observer
+    ) -> Links:
+        """Lists the blocks that were made before that time, and makes the first pass."""
 
-    def read(self, before: int, checkpoint: Checkpoint) -> tuple[Words, Words, Flags]:
-        """The blocks made before that time and still held, in order.
+    def walk(self, image: ProcessImage) -> Chunks:
+        """Walks glibc's heap as it is now, if the process has one."""
 
-        Their addresses, their sizes, and whether each is from glibc's allocator.
-        """
+    def may_be_free(self, image: ProcessImage, extents: Extents) -> Flags:
+        """Marks the blocks that a walk of a running process may have taken for used."""
 
-    def still_held(self, chosen: Flags) -> Flags:
-        """Which of those that `read` gave have not been freed since."""
+    def still_held(self, image: ProcessImage, nodes: Nodes, chosen: Flags) -> Flags:
+        """Marks those of the chosen nodes that have not been freed since. All were recorded."""
+
+
+@dataclass(frozen=True)
+class Scanned:
+    """A scan's blocks and pointers, with the address of a root that leads to each block, or 0."""
+
+    image: ProcessImage
+    links: Links
+    held_by: Words
+    scan: Scan
 
 
 @dataclass(frozen=True)
@@ -62,7 +79,6 @@ class _Reading:
     """What the first pass found, with the stale roots taken out."""
 
     image: ProcessImage
-    recorded: Recorded
     links: Links
     below_stacks: Roots
     # Whether the process ran during the pass.
@@ -82,42 +98,52 @@ class Scanner:
 
     def __init__(
         self,
-        kernel: KernelChannel,
+        kernel: KernelChannel | None,
         supervisor: PtraceSupervisor,
         process: Process,
-        blocks: RecordedBlocks,
-        glibc: LoadedObject | None,
+        blocks: ScannedBlocks,
         progress: Callable[[Callable[[], str]], None],
     ) -> None:
-        """`progress` is called often, with a function that says how far the scan is."""
-        self._kernel = kernel
+        """`progress` is called often, with a function that says how far the scan is.
+
+        With no `kernel`, it does without BPF, and doubts what it then cannot read.
+        """
         self._supervisor = supervisor
         self._process = process
         self._blocks = blocks
-        self._glibc = glibc
         self._started = time.monotonic()
         self._hashes = PageHashes()
         self._step = "finding its pages"
         self._checkpoint: Checkpoint = lambda: progress(lambda: self._step)
-        self._held = KernelRoots(KernelMemory(kernel.programs), process, self._checkpoint)
+        self._threads: ThreadReader
+        self._held: HeldRoots
+        if kernel:
+            self._threads = KernelThreads(kernel, process)
+            self._held = KernelRoots(KernelMemory(kernel.programs), process, self._checkpoint)
+        else:
+            self._threads = StoppedThreads(supervisor, process, self._checkpoint)
+            self._held = QueueSizes(process, self._checkpoint)
+        self._doubts: set[Caveat] = set()
         self._unreadable: set[int] = set()
-        self._snapshotter = Snapshotter(kernel, supervisor, process, self._held, self._unreadable)
+        self._snapshotter = Snapshotter(
+            self._threads, supervisor, process, self._held, self._unreadable
+        )
         self._mappings: list[Mapping] = []
         self._objects = loaded_objects(process)
 
-    def scan_gently(self) -> Reachability:
+    def scan_gently(self) -> Scanned:
         """Scans a running process, and pauses no thread for over 10 ms."""
         now = time.monotonic_ns()
         if snapshot := self._snapshotter.take(self._touched_pages):
             return self._result(self._read(snapshot.memory, snapshot.threads, now))
-        watch = ThreadWatch(self._kernel, self._process)
+        watch = ThreadWatch(self._threads, self._process)
         threads = list(watch.roots.values())
         return self._result(self._read(self._live_memory(), threads, now, watch=watch))
 
-    def scan_paused(self) -> Reachability:
+    def scan_paused(self) -> Scanned:
         """A thread that must not be stopped has to sleep through it."""
         for _ in range(_PAUSE_ATTEMPTS):
-            watch = ThreadWatch(self._kernel, self._process)
+            watch = ThreadWatch(self._threads, self._process)
             tids = watch.stoppable(watch.roots)
             try:
                 with self._supervisor.paused(self._process, tids, math.inf) as pause:
@@ -136,7 +162,7 @@ class Scanner:
             return self._result(reading, self._supervisor.pause_seconds)
         raise ScanFailed(CaveatKind.THREADS_TOO_FAST)
 
-    def scan_held(self, held: Sequence[HeldThread], dead: Sequence[Span] = ()) -> Reachability:
+    def scan_held(self, held: Sequence[HeldThread], dead: Sequence[Span] = ()) -> Scanned:
         """Scans a process whose threads are all stopped.
 
         A `dead` stack is no root, and nor are its thread's registers.
@@ -156,10 +182,6 @@ class Scanner:
         self._mappings = read_mappings(self._process)
         return touched_pages(self._process, self._mappings, self._checkpoint)
 
-    def _walk(self, image: ProcessImage) -> Chunks:
-        self._step = "walking its heap"
-        return walk_chunks(image, self._glibc) if self._glibc else NO_CHUNKS
-
     def _read(
         self,
         memory: Memory,
@@ -170,7 +192,7 @@ class Scanner:
     ) -> _Reading:
         """Makes the first pass over the memory. `watch` is for a process that may be running."""
 
-        def observe(pages: Words, rows: Words) -> None:
+        def observe(pages: Words, rows: Words, _: Pointers) -> None:
             if pages[0] == memory.pages[0]:
                 self._hashes.end_pass(keep=False)
             share = memory.pages.searchsorted(pages[-1]) / len(memory.pages)
@@ -180,62 +202,42 @@ class Scanner:
 
         image = ProcessImage(self._mappings, memory, threads, self._objects)
         self._step = "listing its blocks"
-        starts, sizes, from_glibc = self._blocks.read(before, self._checkpoint)
-        chunks, freed = self._walk(image), np.zeros(len(starts), bool)
-        if self._blocks.may_miss_frees and self._glibc:
-            freed[from_glibc] = chunks.have_freed(memory, starts[from_glibc], sizes[from_glibc])
-        recorded = Recorded(starts, sizes, from_glibc, freed)
-        links = link_blocks(memory, recorded, chunks, observe)
+        links = self._blocks.link(image, before, self._checkpoint, observe)
         self._hashes.end_pass()
         if watch:
             self._held.read_first()
         if has_run := bool(watch and watch.have_run()):
-            links = links.after_second_walk(self._walk(image))
+            self._step = "walking its heap"
+            links = links.after_second_walk(self._blocks.walk(image))
         self._step = "following pointers"
-        links.take_roots(links.chunks.stale)
         links.take_roots(dead)
-        below_stacks = links.take_roots(dead_stack_spans(image))
-        return _Reading(image, recorded, links, below_stacks, has_run)
+        return _Reading(image, links, links.drop_stale_roots(image), has_run)
 
-    def _result(self, reading: _Reading, pause: float = 0) -> Reachability:
-        links, nodes = reading.links, reading.links.nodes
-        reached, unread, is_lower_bound = links.graph.reach(), set[Caveat](), False
-        if not reached[nodes.is_recorded].all():
-            unreached = Unreached(links, reached, self._held.take)
-            unreached.keep_by_registers(
-                np.concatenate([each.values for each in reading.image.threads])
-            )
-            without_weak = unreached.count_lost()
-            unreached.graph.add_among(links.weak, unreached.chosen, reached)
-            is_lower_bound = unreached.count_lost() < without_weak
-            unread = self._search_further(reading, unreached)
-            reached[unreached.chosen] = unreached.graph.reach()
-
-        held_by = np.full(len(nodes.is_node), Place.REGISTER, np.uint64)
-        indirect = np.zeros(len(nodes.is_node), bool)
-        held_by[nodes.is_node] = reached[nodes.is_recorded]
+    def _result(self, reading: _Reading, pause: float = 0) -> Scanned:
+        image, links = reading.image, reading.links
+        held_by, has_weak = find_roots(
+            links, image.threads, self._held.take, functools.partial(self._search_further, reading)
+        )
         self._checkpoint()
-        indirect[nodes.is_node] = links.graph.indirectly_lost(reached == 0)[nodes.is_recorded]
         # The rings of an io_uring keep the user data of requests that have ended.
-        is_lower_bound |= any(each.is_io_uring for each in self._mappings)
-        is_lower_bound |= not (reading.recorded.from_glibc.all() and links.chunks.is_complete)
+        has_rings = any(each.is_io_uring for each in self._mappings)
+        kinds = list(CaveatKind)
         scan = Scan(
-            len(reading.image.memory.pages) * PAGE,
+            len(image.memory.pages) * PAGE,
             time.monotonic() - self._started,
-            max(pause, self._snapshotter.longest_pause),
+            max(pause, self._snapshotter.longest_pause, self._threads.longest_pause),
             is_exact=not reading.has_run,
-            is_lower_bound=is_lower_bound,
+            is_lower_bound=has_weak or has_rings or not links.is_complete,
             doubts=tuple(
-                sorted(unread, key=lambda each: (list(CaveatKind).index(each.kind), each.name))
+                sorted(self._doubts, key=lambda each: (kinds.index(each.kind), each.name))
             ),
         )
-        names = RootNames(reading.image)
-        return Reachability(scan, held_by, indirect, reading.recorded.freed, names.describe)
+        return Scanned(image, links, held_by, scan)
 
-    def _search_further(self, reading: _Reading, unreached: Unreached) -> set[Caveat]:
+    def _search_further(self, reading: _Reading, unreached: Unreached) -> None:
         """Searches the slow places, for as long as a block has no pointer.
 
-        Returns what was not read.
+        What it cannot read becomes a doubt.
         """
         protected = ProtectedPages(self._supervisor, self._process, self._checkpoint)
         files = FileRoots(self._process, self._checkpoint)
@@ -252,11 +254,13 @@ class Scanner:
                 unreached.add_pages(pages, rows)
         for place, content in files.unnamed() if unreached.count_lost() else ():
             unreached.keep_by(place, content)
-        unread = self._held.unread | protected.unread | files.unread
-        return unread if unreached.count_lost() else set()
+        unread = self._held.unread | self._threads.unread | protected.unread | files.unread
+        self._doubts = self._doubts | unread if unreached.count_lost() else set()
 
     def _confirm(self, reading: _Reading, unreached: Unreached) -> None:
         self._step = f"making sure of {counted(unreached.count_lost(), 'block')} with no pointer"
+        may_be_free = self._blocks.may_be_free(reading.image, unreached.extents)
+        unreached.graph.keep(np.flatnonzero(may_be_free).astype(np.int32), Place.CHANGING)
         confirmation = Confirmation(
             self._process,
             reading.image,
@@ -268,11 +272,12 @@ class Scanner:
             self._checkpoint,
         )
         if not confirmation.run():
-            raise ScanFailed(CaveatKind.POINTERS_MOVE)
+            self._doubts.add(Caveat(CaveatKind.POINTERS_MOVE))
         self._held.read_all(self._mappings)
         # A block that has been freed since was reachable, and so was all that it pointed to.
         nodes = reading.links.nodes
-        chosen = nodes.is_node.copy()
-        chosen[nodes.is_node] = unreached.chosen[nodes.is_recorded]
-        freed = np.flatnonzero(unreached.is_recorded)[~self._blocks.still_held(chosen)]
-        unreached.graph.keep(freed.astype(np.int32), Place.REGISTER)
+        is_held = self._blocks.still_held(
+            reading.image, nodes, unreached.chosen & nodes.is_recorded
+        )
+        freed = np.flatnonzero(unreached.is_recorded)[~is_held]
+        unreached.graph.keep(freed.astype(np.int32), Place.CHANGING)

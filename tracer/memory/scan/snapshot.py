@@ -8,18 +8,17 @@ from dataclasses import dataclass
 import numpy as np
 
 from tracer.arrays import Words
-from tracer.memory.scan.kernel_roots import KernelRoots
-from tracer.memory.scan.live import ThreadWatch
+from tracer.memory.scan.held_roots import HeldRoots
+from tracer.memory.scan.live import ThreadReader, ThreadWatch
 from tracer.process.image.image import ThreadState
 from tracer.process.image.memory import BATCH_PAGES, PAGE_WORDS, CopiedMemory
 from tracer.process.proc.memory import LiveMemory
 from tracer.process.proc.process import Process, Stat
 from tracer.process.ptrace.session import TooSlow
 from tracer.process.ptrace.supervisor import PtraceSupervisor
-from tracer.recording.channel import KernelChannel
 
 # What is left of 10 ms is for letting the threads go.
-_PAUSE_SECONDS = 0.007
+PAUSE_SECONDS = 0.007
 _QUEUE_SECONDS = 0.001
 MAX_PAGES = 4096
 _ATTEMPTS = 10
@@ -39,15 +38,15 @@ class Snapshotter:
 
     def __init__(
         self,
-        kernel: KernelChannel,
+        threads: ThreadReader,
         supervisor: PtraceSupervisor,
         process: Process,
-        held: KernelRoots,
+        held: HeldRoots,
         unreadable: set[int],
     ) -> None:
         self._held = held
         self._unreadable = unreadable
-        self._kernel = kernel
+        self._threads = threads
         self._supervisor = supervisor
         self._process = process
         self._active: set[int] = set()
@@ -62,14 +61,14 @@ class Snapshotter:
         rows = np.full((MAX_PAGES, PAGE_WORDS), 0, np.uint64)
         self._held.read_first()
         for _ in range(_ATTEMPTS):
-            watch = ThreadWatch(self._kernel, self._process)
+            watch = ThreadWatch(self._threads, self._process)
             faults, started, pages = self._faults(), time.thread_time(), choose_pages()
-            is_slow = time.thread_time() - started > _PAUSE_SECONDS
+            is_slow = time.thread_time() - started > PAUSE_SECONDS
             self._active = watch.stoppable(self._active | watch.running)
             if len(pages) > MAX_PAGES or len(self._active) > _MAX_STOPPED_THREADS:
                 return None
             memory = LiveMemory(self._process, pages, unreadable=self._unreadable)
-            pause = self._supervisor.paused(self._process, self._active, _PAUSE_SECONDS)
+            pause = self._supervisor.paused(self._process, self._active, PAUSE_SECONDS)
             try:
                 with pause if self._active else contextlib.nullcontext() as hold:
                     if self._faults() != faults:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-IO_URING = "anon_inode:[io_uring]"
+IO_URING, AIO_RING = "anon_inode:[io_uring]", "/[aio]"
 _FILES_IN_DEV = ("/dev/zero", "/dev/shm/", "/dev/hugepages", "/dev/mqueue/")
 _SHARED_MEMORY = ("/dev/shm/", "/dev/zero", "/memfd:", "/SYSV", "[anon_shmem")
 

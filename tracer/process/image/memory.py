@@ -1,18 +1,22 @@
 """A process's memory, as the pages that it has touched."""
 
+import abc
 import bisect
+import errno
 import mmap
+import os
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
-from tracer.arrays import Words
+from tracer.arrays import Words, index_in
 
 PAGE = mmap.PAGESIZE
 PAGE_WORDS = PAGE // 8
-# At most IOV_MAX, and small enough to stay in the processor's cache.
-BATCH_PAGES = 256
+# Less than IOV_MAX.
+BATCH_PAGES = 1000
 # Called often during long work. It may raise an exception to end that.
 Checkpoint = Callable[[], None]
 
@@ -42,6 +46,37 @@ class Memory(Protocol):
 
     def read(self, address: int, size: int) -> bytes:
         """Returns fewer bytes than were asked for, or none, where nothing is mapped."""
+
+
+class PagedMemory(abc.ABC):
+    """Pages that are somewhere else, and are read anew on each use."""
+
+    def __init__(self, pages: Words, checkpoint: Checkpoint) -> None:
+        self.pages = pages
+        self._checkpoint = checkpoint
+
+    @abc.abstractmethod
+    def read_into(self, pages: Words, rows: Words) -> None:
+        """Reads as much of each page as a row holds."""
+
+    def batches(self) -> Iterator[tuple[Words, Words]]:
+        buffer = np.empty((min(len(self.pages), BATCH_PAGES + 1), PAGE_WORDS), np.uint64)
+        for part in batch_slices(self.pages):
+            self._checkpoint()
+            pages = self.pages[part]
+            self.read_into(pages, buffer[: len(pages)])
+            yield pages, buffer[: len(pages)]
+
+    def run_from(self, page: int, most: int) -> Words:
+        pages = self.pages[consecutive_pages(self.pages, page, most)]
+        return self.first_words(pages, PAGE_WORDS).reshape(-1)
+
+    def first_words(self, pages: Words, count: int) -> Words:
+        rows = np.empty((len(pages), count), np.uint64)
+        for at in range(0, len(pages), BATCH_PAGES):
+            self._checkpoint()
+            self.read_into(pages[at : at + BATCH_PAGES], rows[at : at + BATCH_PAGES])
+        return rows
 
 
 class CopiedMemory:
@@ -109,3 +144,53 @@ def is_touched(memory: Memory, address: int) -> bool:
     page, pages = address - address % PAGE, memory.pages.data
     index = bisect.bisect_left(pages, page)
     return index < len(pages) and pages[index] == page
+
+
+def gather_words(memory: Memory, addresses: Words) -> Words:
+    """Returns the word at each of many aligned addresses, which are in order."""
+    found = np.zeros(len(addresses), np.uint64)
+    pages = addresses & ~np.uint64(PAGE - 1)
+    wanted = pages[np.diff(pages, prepend=np.uint64(1)) > 0]
+    for batch, rows in memory.among(wanted[index_in(memory.pages, wanted)[1]]).batches():
+        which, places = places_in(batch, addresses)
+        found[which] = rows.reshape(-1)[places]
+    return found
+
+
+def places_in(pages: Words, addresses: Words) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+    """Returns which of the ordered addresses lie on a batch's pages, and at which of its words."""
+    first, last = addresses.searchsorted(np.array([pages[0], pages[-1] + PAGE], np.uint64))
+    which, near = np.arange(first, last), addresses[first:last]
+    if int(pages[-1] - pages[0]) == PAGE * (len(pages) - 1):
+        return which, (near - pages[0]).view(np.intp) >> 3
+    row, is_there = index_in(pages, near & ~np.uint64(PAGE - 1))
+    places = row * PAGE_WORDS + ((near & np.uint64(PAGE - 1)).view(np.intp) >> 3)
+    return which[is_there], places[is_there]
+
+
+def bytes_on(pages: Words, starts: Words, ends: Words) -> NDArray[np.int64]:
+    """Returns how many bytes of each span lie on these pages."""
+
+    def below(addresses: Words) -> NDArray[np.int64]:
+        within = addresses & np.uint64(PAGE - 1)
+        index = pages.searchsorted(addresses - within)
+        is_there = pages.take(index, mode="clip") == addresses - within
+        return np.asarray(index * PAGE + within.view(np.int64) * is_there)
+
+    return below(ends) - below(starts) if len(pages) else np.zeros(len(starts), np.int64)
+
+
+def data_spans(file: int, start: int, end: int) -> Iterator[tuple[int, int]]:
+    """Yields the parts of a file that are no holes, in batches that overlap by a page."""
+    while start < end:
+        try:
+            data = os.lseek(file, start, os.SEEK_DATA)
+            hole = min(end, os.lseek(file, data, os.SEEK_HOLE))
+        except OSError as error:
+            if error.errno == errno.ENXIO:
+                return
+            raise
+        start = data - data % PAGE
+        for at in range(start, hole, BATCH_PAGES * PAGE):
+            yield max(start, at - PAGE), min(hole, at + BATCH_PAGES * PAGE)
+        start = max(hole + -hole % PAGE, start + PAGE)

@@ -6,12 +6,12 @@ import os
 from collections.abc import Iterable
 from ctypes import c_int32, c_uint32, c_uint64
 
-from tracer.binary.elf import ElfFile, MalformedElf, file_identity
+from tracer.binary.elf import ElfFile, MalformedElf, file_identity, open_regular
 from tracer.errors import MemtraceError, unless_out_of_descriptors
 from tracer.process.image.image import LoadedObject
 from tracer.process.image.mappings import Mapping
 from tracer.process.proc.address_space import AddressSpace, NotReady
-from tracer.process.proc.mappings import open_mapped_file, read_mappings
+from tracer.process.proc.mappings import mapped_file, read_mappings
 from tracer.process.proc.process import Process
 from tracer.structures import structure, word_pairs
 
@@ -35,7 +35,9 @@ def require_64_bit(process: Process) -> None:
 
 
 def load_object(process: Process, mapping: Mapping) -> LoadedObject:
-    file = open_mapped_file(process.live_folder(), mapping.start, mapping.end)
+    if not (path := mapped_file(process.live_folder(), mapping)):
+        raise PermissionError(mapping.path)
+    file = open_regular(str(path))
     key = mapping.path, file_identity(file)
     if elf := _recent_files.get(key):
         os.close(file)

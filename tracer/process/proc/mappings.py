@@ -1,6 +1,6 @@
 """What a process has mapped, and the files behind its mappings."""
 
-import os
+import contextlib
 import re
 from pathlib import Path
 
@@ -32,4 +32,21 @@ def read_mappings(process: Process) -> list[Mapping]:
 
 def open_mapped_file(folder: Path, start: int, end: int) -> int:
     """Opens the very file that is mapped, even if it was replaced or is in another namespace."""
-    return open_regular(os.fspath(folder / f"map_files/{start:x}-{end:x}"))
+    return open_regular(str(_link_to(folder, start, end)))
+
+
+def mapped_file(folder: Path, mapping: Mapping) -> Path | None:
+    """Returns a path to the mapped file. With no root, there is none once it has been replaced."""
+    link = _link_to(folder, mapping.start, mapping.end)
+    try:
+        link.stat()
+    except PermissionError:
+        with contextlib.suppress(OSError):
+            if (path := Path(f"{folder}/root{mapping.path}")).stat().st_ino == mapping.inode:
+                return path
+        return None
+    return link
+
+
+def _link_to(folder: Path, start: int, end: int) -> Path:
+    return folder / f"map_files/{start:x}-{end:x}"

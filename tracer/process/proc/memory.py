@@ -2,7 +2,6 @@
 
 import ctypes
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,17 +10,14 @@ from tracer.arch.cpu import SYSTEM_CALLS
 from tracer.arrays import Words
 from tracer.libc import system_call
 from tracer.process.image.memory import (
-    BATCH_PAGES,
-    PAGE_WORDS,
     Checkpoint,
-    batch_slices,
-    consecutive_pages,
+    PagedMemory,
     no_checkpoint,
 )
 from tracer.process.proc.process import Process
 
 
-class LiveMemory:
+class LiveMemory(PagedMemory):
     """Some pages of a running process, read anew on each use."""
 
     def __init__(
@@ -31,10 +27,9 @@ class LiveMemory:
         checkpoint: Checkpoint = no_checkpoint,
         unreadable: set[int] | None = None,
     ) -> None:
-        self.pages = pages
+        super().__init__(pages, checkpoint)
         # The pages that could not be read, and were given as zeros.
         self.unreadable = set() if unreadable is None else unreadable
-        self._checkpoint = checkpoint
         self._process, self._tid = process, process.live_thread()
         self._file = Path(f"/proc/{self._tid}/mem").open("rb", buffering=0)  # noqa: SIM115
 
@@ -42,30 +37,10 @@ class LiveMemory:
         if hasattr(self, "_file"):
             self._file.close()
 
-    def batches(self) -> Iterator[tuple[Words, Words]]:
-        buffer = np.empty((min(len(self.pages), BATCH_PAGES + 1), PAGE_WORDS), np.uint64)
-        for part in batch_slices(self.pages):
-            self._checkpoint()
-            pages = self.pages[part]
-            self.read_into(pages, buffer[: len(pages)])
-            yield pages, buffer[: len(pages)]
-
     def among(self, pages: Words) -> LiveMemory:
         return LiveMemory(self._process, pages, self._checkpoint, self.unreadable)
 
-    def run_from(self, page: int, most: int) -> Words:
-        pages = self.pages[consecutive_pages(self.pages, page, most)]
-        return self.first_words(pages, PAGE_WORDS).reshape(-1)
-
-    def first_words(self, pages: Words, count: int) -> Words:
-        rows = np.empty((len(pages), count), np.uint64)
-        for at in range(0, len(pages), BATCH_PAGES):
-            self._checkpoint()
-            self.read_into(pages[at : at + BATCH_PAGES], rows[at : at + BATCH_PAGES])
-        return rows
-
     def read_into(self, pages: Words, rows: Words) -> None:
-        """As much of each page as a row holds."""
         size = 8 * rows.shape[1]
         while len(pages):
             starts = np.flatnonzero(np.append(True, np.diff(pages) != size))

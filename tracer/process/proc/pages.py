@@ -81,6 +81,18 @@ class PageMap:
                 used &= entries & _FILE_OR_SHARED == 0
             yield (np.flatnonzero(used) + first).astype(np.uint64) * np.uint64(PAGE)
 
+    def resident(self, pages: Words) -> Words:
+        """Leaves out the pages that are in swap."""
+        found = [pages[:0]]
+        for part in np.split(pages, np.flatnonzero(np.diff(pages // (_BATCH_PAGES * PAGE))) + 1):
+            self._checkpoint()
+            numbers = part // PAGE - part[:1] // PAGE
+            for first in part[:1].tolist():
+                size = 8 * int(numbers[-1] + 1)
+                content = os.pread(self._file.fileno(), size, first // PAGE * 8).ljust(size, b"\0")
+                found.append(part[np.frombuffer(content, np.uint64)[numbers] >= _PRESENT])
+        return np.concatenate(found)
+
     def have_content(self, pages: Iterable[int]) -> list[int]:
         """Leaves out the pages that have gone since, and the guards that the kernel lists as
         swapped.

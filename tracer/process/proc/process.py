@@ -112,6 +112,8 @@ def read_in_ipc_namespace(folder: Path, path: Path) -> str:
             system_call(SYSTEM_CALLS["setns"], namespace.fileno(), 0)
         return read_text(path)
 
+    if (folder / "ns/ipc").samefile("/proc/self/ns/ipc"):
+        return read_text(path)
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(read).result()
 

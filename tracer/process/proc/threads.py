@@ -13,6 +13,7 @@ class Wait:
 
     number: int
     arguments: tuple[int, ...]
+    sp: int
 
     @property
     def name(self) -> str:
@@ -30,9 +31,9 @@ class Activity:
 
 def current_wait(tid: int) -> Wait | None:
     number, *words = read_text(Path(f"/proc/{tid}/syscall")).split()
-    if len(words) < 6:
+    if len(words) < 8:
         return None
-    return Wait(int(number), tuple(int(word, 16) for word in words[:6]))
+    return Wait(int(number), tuple(int(word, 16) for word in words[:6]), int(words[6], 16))
 
 
 def activity(process: Process, tid: int) -> Activity:

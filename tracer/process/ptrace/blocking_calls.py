@@ -8,10 +8,12 @@ import contextlib
 import ctypes
 import errno
 import itertools
+import math
 import os
 import re
 import socket
 import stat
+import termios
 from ctypes import c_uint16, c_uint32
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,6 +25,14 @@ from tracer.process.proc.process import Stat, read_status, read_text
 from tracer.process.proc.threads import current_wait
 
 _EMPTY_AT_TIME_OUT = ("epoll_wait", "epoll_pwait", "epoll_pwait2", "io_getevents", "io_pgetevents")
+# Which argument points to the time-out.
+_TIME_OUT_AT = {
+    "epoll_pwait2": 3,
+    "io_getevents": 4,
+    "io_pgetevents": 4,
+    "rt_sigtimedwait": 2,
+    "semtimedop": 3,
+}
 _READS = ("read", "readv", "preadv2")
 _WRITES = ("write", "writev", "pwritev2")
 # Which argument has the flags.
@@ -125,6 +135,20 @@ def is_mid_transfer(tid: int) -> bool:
                 and remainder(Call(tid, wait.name, wait.arguments), 1) is not None
             )
     return False
+
+
+def longest_time_out(call: Call) -> float:
+    """Returns how long a time-out may be that a stop would start anew, as far as /proc tells."""
+    if call.name in ("epoll_wait", "epoll_pwait"):
+        return max(0, ctypes.c_int32(call.arguments[3]).value) / 1000
+    if call.name in _TIME_OUT_AT:
+        return math.inf if call.arguments[_TIME_OUT_AT[call.name]] else 0
+    if call.name in _READS and call.is_on_terminal:
+        terminal = os.open(call.file, os.O_RDONLY | os.O_NOCTTY | os.O_NONBLOCK)
+        with open(terminal, "rb", 0) as file, contextlib.suppress(termios.error):  # noqa: PTH123
+            if termios.tcgetattr(file)[3] & termios.ICANON:
+                return 0
+    return 0 if result_at_time_out(call) is None else math.inf
 
 
 def result_at_time_out(call: Call) -> int | None:

@@ -18,7 +18,7 @@ from tracer.arch.cpu import SYSTEM_CALLS
 from tracer.libc import system_call
 from tracer.process.proc.process import Process
 from tracer.process.ptrace.session import Session
-from tracer.process.ptrace.wakeups import Wakeups
+from tracer.process.ptrace.wakeups import AnyWakeups, UnwatchedWakeups, Wakeups
 
 NAME = "memtrace-ptrace"
 # A method of Session with its arguments; and whether it returned, with what it returned or raised.
@@ -30,7 +30,7 @@ _LEAVING_SECONDS = 0.05
 class _SessionThread(threading.Thread):
     """Only the main thread talks to memtrace, so a session never waits for it."""
 
-    def __init__(self, session: Session, wakeups: Wakeups) -> None:
+    def __init__(self, session: Session, wakeups: AnyWakeups) -> None:
         super().__init__()
         self._session = session
         self._wakeups = wakeups
@@ -89,11 +89,11 @@ def _attempt(function: Callable[..., Any], *arguments: Any) -> Reply:
         return False, error
 
 
-def serve(connection: Connection, news_fd: int) -> NoReturn:
+def serve(connection: Connection, news_fd: int, *, has_bpf: bool) -> NoReturn:
     """Runs in a fork of memtrace."""
     try:
         _stand_alone([connection.fileno(), news_fd])
-        is_ready, wakeups = _attempt(Wakeups)
+        is_ready, wakeups = _attempt(Wakeups if has_bpf else UnwatchedWakeups)
         owner, signal_fd = Process(os.getppid()), _child_signal_fd()
         connection.send((is_ready, None if is_ready else wakeups))
         running: _SessionThread | None = None

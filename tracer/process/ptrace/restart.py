@@ -20,7 +20,7 @@ from tracer.process.proc.process import read_text
 from tracer.process.ptrace.blocking_calls import Call, add_progress, remainder, result_at_time_out
 from tracer.process.ptrace.signals import Signals
 from tracer.process.ptrace.tracee import Tracee
-from tracer.process.ptrace.wakeups import TimeOut, Wakeups
+from tracer.process.ptrace.wakeups import AnyWakeups, TimeOut
 
 # What the kernel turns into another try of the same call, and into restart_syscall.
 _RESTARTED, _RESTARTED_BY_BLOCK = (-512, -513, -514), -516
@@ -46,7 +46,7 @@ def as_resumed(registers: Registers) -> Registers:
 
 
 def begin_restart(
-    tracee: Tracee, time_out: TimeOut | None, wakeups: Wakeups
+    tracee: Tracee, time_out: TimeOut | None, wakeups: AnyWakeups
 ) -> CallRestart | TimeOutChange | None:
     """Arranges for an interrupted call to go on, at a stop that is no system call's.
 

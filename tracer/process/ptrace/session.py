@@ -25,7 +25,7 @@ from tracer.process.ptrace.loading import LoaderProgress
 from tracer.process.ptrace.signals import must_fault_untraced
 from tracer.process.ptrace.thread import Thread
 from tracer.process.ptrace.tracee import Event, Tracee, next_with_news
-from tracer.process.ptrace.wakeups import Wakeups
+from tracer.process.ptrace.wakeups import AnyWakeups
 
 _MAX_UNREAD_HOLDS = 10_000
 _STOP_SECONDS = _GATHER_SECONDS = 1
@@ -45,7 +45,7 @@ class TooSlow(Exception):
 class Session:
     """memtrace calls the public methods, through a `PtraceSupervisor`."""
 
-    def __init__(self, wakeups: Wakeups, owner: Process, signal_fd: int, news_fd: int) -> None:
+    def __init__(self, wakeups: AnyWakeups, owner: Process, signal_fd: int, news_fd: int) -> None:
         self._wakeups = wakeups
         self._owner = owner
         self._signal_fd = signal_fd

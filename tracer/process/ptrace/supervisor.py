@@ -24,7 +24,8 @@ _EXIT_SECONDS = 0.2
 class PtraceSupervisor:
     """Its process starts when it is first needed."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, has_bpf: bool = True) -> None:
+        self._has_bpf = has_bpf
         # Readable when `holds` has something.
         self.ready_fd = os.eventfd(0, os.EFD_NONBLOCK | os.EFD_CLOEXEC)
         self._connection: Connection | None = None
@@ -145,7 +146,7 @@ class PtraceSupervisor:
         if not self._connection:
             ours, theirs = multiprocessing.Pipe()
             if not (pid := os.fork()):
-                serve(theirs, self.ready_fd)
+                serve(theirs, self.ready_fd, has_bpf=self._has_bpf)
             theirs.close()
             _receive(ours)
             self._connection, self._process = ours, Process(pid)

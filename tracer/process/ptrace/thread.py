@@ -10,7 +10,7 @@ from tracer.process.ptrace.loading import LoaderProgress
 from tracer.process.ptrace.restart import CallRestart, TimeOutChange, begin_restart
 from tracer.process.ptrace.signals import Signals
 from tracer.process.ptrace.tracee import Event, Request, Stop, Tracee
-from tracer.process.ptrace.wakeups import Wakeups
+from tracer.process.ptrace.wakeups import AnyWakeups
 
 # A thread that has a signal pending stops for it within this time.
 _SOON_SECONDS = 0.1
@@ -54,7 +54,7 @@ class Thread:
         self._is_interrupted = True
         self.tracee.interrupt()
 
-    def on_stop(self, wakeups: Wakeups) -> None:
+    def on_stop(self, wakeups: AnyWakeups) -> None:
         time_out = wakeups.on_stop(self.tracee.tid)
         stop, now = self.tracee.stop, time.monotonic()
         assert stop

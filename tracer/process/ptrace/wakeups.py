@@ -89,3 +89,24 @@ class Wakeups:
         # Part of the present tick has gone, and no time-out may end early.
         ticks = (found.ticks + bool(found.ticks)) * time.clock_getres(_CLOCK_MONOTONIC_COARSE)
         return TimeOut(found.time / 1e9 + ticks, found.sleeps)
+
+
+class UnwatchedWakeups:
+    """Stands in for `Wakeups` where there is no BPF. It knows of no time-out."""
+
+    def watch(self) -> None:
+        pass
+
+    watch_threads = stop_watching = watch
+
+    def with_file_options(self, call: Call) -> Call:
+        return call
+
+    def expects_stop(self, tids: Container[int]) -> bool:
+        return False
+
+    def on_stop(self, tid: int) -> None:
+        return None
+
+
+AnyWakeups = Wakeups | UnwatchedWakeups

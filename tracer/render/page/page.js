@@ -31,7 +31,11 @@ function label({data: {name, value, amounts: [first, second]}}) {
   return `${name}: ${parts.join(", ")}`;
 }
 
-const keys = mode === "diff" ? {more: RED, less: BLUE, same: NEUTRAL} : {lost: RED, growing: AMBER, steady: NEUTRAL};
+const keys = {
+  diff: {more: RED, less: BLUE, same: NEUTRAL},
+  verdict: {lost: RED, growing: AMBER, steady: NEUTRAL},
+  census: {lost: RED, kept: NEUTRAL},
+}[mode];
 for (const [name, parts] of unit === "bytes" ? Object.entries(keys) : []) {
   const key = Object.assign(document.createElement("span"), {className: "key", textContent: name});
   key.style.setProperty("--colour", `rgb(${parts})`);

@@ -1,0 +1,1 @@
+"""Tells what a block is from what it holds. Each pattern has a file."""
