@@ -20,7 +20,7 @@ def parts(report):
     return {each["kind"]: each["bytes"] for each in report["accounts"][0]["parts"]}
 
 
-@pytest.mark.parametrize("flags", [(), ("-static", "-s")], ids=str)
+@pytest.mark.parametrize("flags", [(), ("-static-pie", "-s")], ids=str)
 @pytest.mark.parametrize("how", ["list", "fragments", "fast-bins", "arenas", "only-mapped"])
 def test_used_and_free_equal_mallinfo2s(how, flags):
     with Target(build("late.c", *flags), how) as target:

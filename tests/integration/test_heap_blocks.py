@@ -54,7 +54,7 @@ def named(counts):
 
 @pytest.mark.parametrize(
     "flags",
-    [(), ("-s",), ("-static", "-s"), ("-fno-rtti", "-no-pie"), ("-D_GLIBCXX_USE_CXX11_ABI=0",)],
+    [(), ("-s",), ("-static-pie", "-s"), ("-fno-rtti", "-no-pie"), ("-D_GLIBCXX_USE_CXX11_ABI=0",)],
     ids=str,
 )
 def test_each_type_is_recognised(flags):

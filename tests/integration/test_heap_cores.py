@@ -65,7 +65,7 @@ def core(tmp_path_factory):
     "command",
     [
         lambda: (build("schedd.cpp"), 3001, 211),
-        lambda: (build("schedd.cpp", "-static", "-s"), 3001, 211),
+        lambda: (build("schedd.cpp", "-static-pie", "-s"), 3001, 211),
         lambda: (build("late.c"), "arenas"),
     ],
     ids=["C++", "static", "threads"],

@@ -87,7 +87,8 @@ def read_headers(memory: Memory, region: Region, top: Callable[[], int], room: i
 
 
 def is_fence(memory: Memory, header: int) -> bool:
-    return word_at(memory, header + 8) & ~PREVIOUS_IN_USE == _FENCE
+    sizes = (word_at(memory, header + at) & ~PREVIOUS_IN_USE for at in (8, 8 + _FENCE))
+    return all(each == _FENCE for each in sizes)
 
 
 def step_through(memory: Memory, region: Region, room: int) -> Headers:

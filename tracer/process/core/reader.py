@@ -79,7 +79,9 @@ def read_core(file: io.FileIO, name: str, folders: Sequence[Path], checkpoint: C
     objects, unmatched = _objects(memory, mappings, notes, folders)
     return Core(
         notes.process,
-        ProcessImage(mappings, memory, notes.threads, objects),
+        ProcessImage(
+            mappings, _without_unchanged(memory, mappings, objects), notes.threads, objects
+        ),
         max(
             0,
             max(
@@ -152,6 +154,24 @@ def _objects(
                 objects.append(LoadedObject(each, whole or dumped, each.start - loads[0]))
     entry = notes.auxiliary_vector.get(_AT_ENTRY)
     return sorted(objects, key=lambda each: each.bias + each.elf.entry != entry), unmatched
+
+
+def _without_unchanged(
+    memory: Memory, mappings: Sequence[Mapping], objects: Sequence[LoadedObject]
+) -> Memory:
+    """Leaves out the pages that are still a file's own, whose constants may look like pointers."""
+    files, unchanged = {each.mapping.path: each.elf for each in objects}, []
+    for each in (each for each in mappings if each.path in files):
+        first, last = memory.pages.searchsorted(np.array([each.start, each.end], np.uint64))
+        for page in memory.pages[first:last].tolist():
+            with contextlib.suppress(MalformedElf):
+                if files[each.path].read(each.offset + page - each.start, PAGE) == memory.read(
+                    page, PAGE
+                ):
+                    unchanged.append(page)
+    return memory.among(
+        np.setdiff1d(memory.pages, np.array(unchanged, np.uint64), assume_unique=True)
+    )
 
 
 def _data_files(
