@@ -119,12 +119,3 @@ def test_a_killed_child_of_a_daemon_goes_with_no_scan_and_keeps_its_figures():
     assert held_by(report, "handle")[:2] == (10 * BLOCK, 10)
     (child,) = (each for each in report["activity"] if each["pid"] != target.pid)
     assert "it was killed" in child["not_scanned"]
-
-
-def test_what_is_allocated_during_the_scan_is_not_reported():
-    with Target(build("grower.c"), 30, "kill") as target:
-        print(file=target.process.stdin, flush=True)
-        report = report_of("leaks", "-a", "-o", 0, "-d", 1, "-p", target.pid)
-    (stack,) = stacks_with(report, "handle")
-    assert min(block["age"] for block in stack["blocks"]) > -0.05
-    assert report["activity"][0]["peak"]["bytes"] <= stack["bytes"] * 1.2

@@ -151,3 +151,12 @@ def test_a_large_running_process_is_neither_disturbed_nor_grown():
         assert target.finish() == 0
     assert lost_in(report) == held_by(report, "lose") == (20200, 101)
     assert stacks_with(report, "build")[0]["held_by"] == "the global list in big_heap"
+
+
+def test_what_is_allocated_during_the_scan_is_not_reported():
+    with Target(build("grower.c"), 30, "kill") as target:
+        print(file=target.process.stdin, flush=True)
+        report = report_of("leaks", "-a", "-o", 0, "-d", 1, "-p", target.pid)
+    (stack,) = stacks_with(report, "handle")
+    assert min(block["age"] for block in stack["blocks"]) > -0.05
+    assert report["activity"][0]["peak"]["bytes"] <= stack["bytes"] * 1.2

@@ -11,7 +11,7 @@ from tracer.arrays import Words
 from tracer.memory.scan.held_roots import HeldRoots
 from tracer.memory.scan.live import ThreadReader, ThreadWatch
 from tracer.process.image.image import ThreadState
-from tracer.process.image.memory import BATCH_PAGES, PAGE_WORDS, CopiedMemory
+from tracer.process.image.memory import PAGE_WORDS, CopiedMemory
 from tracer.process.proc.memory import LiveMemory
 from tracer.process.proc.process import Process, Stat
 from tracer.process.ptrace.session import TooSlow
@@ -21,6 +21,8 @@ from tracer.process.ptrace.supervisor import PtraceSupervisor
 PAUSE_SECONDS = 0.007
 _QUEUE_SECONDS = 0.001
 MAX_PAGES = 4096
+# The kernel may finish a read before it lets the supervisor run, which must end the pause on time.
+_PAGES_IN_A_READ = 128
 _ATTEMPTS = 10
 _MAX_STOPPED_THREADS = 64
 
@@ -77,8 +79,8 @@ class Snapshotter:
                         pages = choose_pages()
                     if len(pages) > MAX_PAGES:
                         return None
-                    for at in range(0, len(pages), BATCH_PAGES):
-                        batch = pages[at : at + BATCH_PAGES]
+                    for at in range(0, len(pages), _PAGES_IN_A_READ):
+                        batch = pages[at : at + _PAGES_IN_A_READ]
                         memory.read_into(batch, rows[at : at + len(batch)])
                     self._held.read_first(_QUEUE_SECONDS)
             except TooSlow, ProcessLookupError:
