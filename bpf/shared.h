@@ -413,6 +413,9 @@ struct origin {
     /* What it held at the heap's peak, if `peak` is still that. Else it holds the same now. */
     s64 peak;
     s64 bytes_at_peak;
+    /* The sizes of the blocks that it has made. */
+    u64 smallest;
+    u64 largest;
 };
 
 struct heap_level {
@@ -443,6 +446,8 @@ struct heap_usage {
     /* At least this many allocations and frees went around the probes. */
     u64 unseen_allocations;
     u64 unseen_frees;
+    /* The frees of blocks that are not in the table, such as those from before the trace. */
+    u64 other_frees;
     u64 emulated_traps;
     u64 stepped_traps;
     u64 walks;

@@ -1,5 +1,6 @@
 """The numpy arrays that memtrace passes around, and searches in sorted ones."""
 
+import mmap
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,3 +28,15 @@ def index_in(ordered: Words, values: Words) -> tuple[NDArray[np.intp], Flags]:
         return np.zeros(len(values), np.intp), np.zeros(len(values), bool)
     index = np.minimum(ordered.searchsorted(values), len(ordered) - 1)
     return index, ordered[index] == values
+
+
+def bytes_on(pages: Words, starts: Words, ends: Words) -> NDArray[np.int64]:
+    """Returns how many bytes of each span lie on these pages."""
+
+    def below(addresses: Words) -> NDArray[np.int64]:
+        within = addresses & np.uint64(mmap.PAGESIZE - 1)
+        index = pages.searchsorted(addresses - within)
+        is_there = pages.take(index, mode="clip") == addresses - within
+        return np.asarray(index * mmap.PAGESIZE + within.view(np.int64) * is_there)
+
+    return below(ends) - below(starts) if len(pages) else np.zeros(len(starts), np.int64)

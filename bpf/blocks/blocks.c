@@ -66,6 +66,10 @@ static __always_inline void account(struct heap_usage *used, struct heap_level *
             origin->bytes_at_peak = origin->bytes;
         }
         ADD(origin->bytes, change);
+        if (block->size < origin->smallest)
+            origin->smallest = block->size;
+        if (block->size > origin->largest)
+            origin->largest = block->size;
     }
     ADD(used->blocks, sign);
     ADD(level->bytes, change);
@@ -144,7 +148,7 @@ static __always_inline void add_block(struct heap_usage *used, struct block_key 
 /* Returns the key of the walk's origin, or 0 if it could not be recorded. */
 static __always_inline u64 find_origin(struct walk *walk, u64 mm_id, u64 function)
 {
-    struct origin origin = {walk->stack.id, mm_id, .function = function};
+    struct origin origin = {walk->stack.id, mm_id, .function = function, .smallest = -1};
     u64 key = mix(mix(origin.stack, mm_id), function) | 1;
 
     if (origins.lookup(&key))

@@ -237,8 +237,10 @@ int on_call(struct pt_regs *registers)
     if (site.size_register == NO_REGISTER && old.address)
         note_free(used, &old, site);
     /* A block leaves the table before the allocator can hand its address to another thread. */
-    if (site.shape == SHAPE_HEAP && old.address && !remove_block(used, &old, &removed))
+    if (site.shape == SHAPE_HEAP && old.address && !remove_block(used, &old, &removed)) {
+        ADD(used->other_frees, 1);
         old.address = 0;
+    }
     if (site.size_register == NO_REGISTER)
         return 0;
 

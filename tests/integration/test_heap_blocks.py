@@ -190,7 +190,7 @@ def test_ctrl_c_ends_the_search_with_the_account():
 
 
 def test_a_heap_that_the_host_has_no_room_for_is_refused():
-    code = "import tracer.commands.heap.blocks as b; b.MAX_CHUNKS = 1000; import tracer.__main__"
+    code = "import tracer.memory.scan.walked as b; b.MAX_CHUNKS = 1000; import tracer.__main__"
     with Target(build("late.c"), "list") as target:
         result = output_of(sys.executable, "-c", code, "heap", "-p", target.pid)
     assert result.returncode == 1

@@ -1,19 +1,18 @@
 """A census's groups, added up by type, by holder and by loss; and the findings among those."""
 
-import enum
 import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+from tracer.analysis.finding import Cause, Finding, is_fragmented
 from tracer.capture.model.account import PartKind
-from tracer.capture.model.census import BlockType, Census, CensusCapture, Fate, Group
+from tracer.capture.model.block_types import BlockType
+from tracer.capture.model.census import CensusCapture, Fate, Group
 from tracer.capture.model.heap import Root
 
 _MOST_PARTS = 100
-# Free memory is a finding if it is this large, and this much of the process.
-_LEAST_FREE_BYTES, _LEAST_FREE_SHARE = 2**24, 0.25
 
 
 @dataclass(frozen=True)
@@ -88,33 +87,7 @@ def groups_by_pid(capture: CensusCapture) -> dict[int, list[Group]]:
     return found
 
 
-class Cause(enum.StrEnum):
-    """What is wrong with a heap."""
-
-    CORRUPT = enum.auto()
-    LOST = enum.auto()
-    FRAGMENTATION = enum.auto()
-
-
-@dataclass(frozen=True)
-class Finding:
-    """One thing that is wrong with one process's heap."""
-
-    cause: Cause
-    pid: int
-    bytes: int = 0
-    count: int | None = None
-    type: BlockType | None = None
-    is_cycle: bool = False
-    address: int | None = None
-
-
-def is_fragmented(census: Census) -> bool:
-    free = census.account.bytes_of(PartKind.FREE)
-    return free >= max(_LEAST_FREE_BYTES, _LEAST_FREE_SHARE * census.account.total)
-
-
-def findings_of(capture: CensusCapture) -> list[Finding]:
+def census_findings(capture: CensusCapture) -> list[Finding]:
     """Returns them with damage first, and then by their size."""
     found, groups = [], groups_by_pid(capture)
     for census in capture.censuses:
@@ -123,6 +96,6 @@ def findings_of(capture: CensusCapture) -> list[Finding]:
         for loss in by_loss(groups[pid]):
             is_cycle = any(each.is_cycle for each in loss.groups)
             found.append(Finding(Cause.LOST, pid, loss.bytes, loss.count, loss.key, is_cycle))
-        if is_fragmented(census):
+        if is_fragmented(census.account):
             found.append(Finding(Cause.FRAGMENTATION, pid, census.account.bytes_of(PartKind.FREE)))
     return sorted(found, key=lambda each: (each.cause != Cause.CORRUPT, -each.bytes))

@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tracer.analysis.diff import Diff
-from tracer.capture.model.census import BlockType, CensusCapture, Group
+from tracer.capture.model.block_types import BlockType
+from tracer.capture.model.census import CensusCapture, Group
 
 
 @dataclass(frozen=True)

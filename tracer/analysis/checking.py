@@ -1,9 +1,12 @@
 """What --check makes of a capture."""
 
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+import enum
+from collections.abc import Collection, Iterator, Sequence
 
-from tracer.analysis.census import Cause, findings_of
+from tracer.analysis.accounting import LEAST_GROWTH
+from tracer.analysis.census import census_findings
+from tracer.analysis.diagnosis import diagnose
+from tracer.analysis.finding import Cause, Finding
 from tracer.analysis.trend import LEAST_SECONDS_FOR_VERDICT
 from tracer.capture.model.caveats import Caveat, CaveatKind
 from tracer.capture.model.census import CensusCapture
@@ -16,20 +19,44 @@ from tracer.capture.model.syscalls import CallsCapture
 # One caveat, or one that is followed by its cause.
 Gap = tuple[Caveat, ...]
 
-# Of any other kind of capture, each item is a finding.
-_FINDINGS: dict[type, Callable[[Any], Iterable[object]]] = {
-    HeapCapture: lambda capture: (each.lost_count for each in capture.holders),
-    CensusCapture: lambda capture: (
-        each.cause != Cause.FRAGMENTATION for each in findings_of(capture)
-    ),
-    CallsCapture: lambda capture: capture.double_closes,
-    RssCapture: lambda capture: (each.is_growing for each in capture.footprints),
-}
+
+class FailOn(enum.StrEnum):
+    """A kind of finding that --check can fail on."""
+
+    LOST = enum.auto()
+    GROWTH = enum.auto()
+    FRAGMENTATION = enum.auto()
 
 
-def has_findings(capture: Capture) -> bool:
-    findings = _FINDINGS.get(type(capture))
-    return any(findings(capture) if findings else capture.items)
+def has_findings(capture: Capture, fail_on: Collection[FailOn] | None = None) -> bool:
+    """Of a capture that is not about memory, each item is a finding."""
+    if isinstance(capture, CensusCapture):
+        findings: Sequence[Finding] = census_findings(capture)
+    elif isinstance(capture, HeapCapture | RssCapture):
+        findings = diagnose(capture).findings
+    else:
+        return bool(capture.double_closes if isinstance(capture, CallsCapture) else capture.items)
+    chosen = _chosen(capture, fail_on)
+    return any(kind in chosen for each in findings for kind in _kinds(each))
+
+
+def _chosen(capture: Capture, fail_on: Collection[FailOn] | None) -> Collection[FailOn]:
+    return fail_on or [FailOn.GROWTH if isinstance(capture, RssCapture) else FailOn.LOST]
+
+
+def _kinds(finding: Finding) -> Iterator[FailOn]:
+    if finding.cause in (Cause.LOST, Cause.CORRUPT):
+        yield FailOn.LOST
+    if finding.cause == Cause.FRAGMENTATION:
+        yield FailOn.FRAGMENTATION
+    if finding.cause == Cause.LOST:
+        is_growth = (
+            any(each.is_growing for each in finding.holders) and finding.change >= LEAST_GROWTH
+        )
+    else:
+        is_growth = bool(finding.change) and not finding.is_old
+    if is_growth:
+        yield FailOn.GROWTH
 
 
 def why_incomplete(capture: Capture) -> Iterator[Caveat]:
@@ -47,11 +74,18 @@ def why_incomplete(capture: Capture) -> Iterator[Caveat]:
     yield from capture.run.gaps
 
 
-def why_unchecked(capture: Capture) -> Iterator[Gap]:
+def why_unchecked(capture: Capture, fail_on: Collection[FailOn] | None = None) -> Iterator[Gap]:
     """Yields the reasons why a finding may have been missed."""
     yield from ((each,) for each in why_incomplete(capture))
-    if isinstance(capture, RssCapture) and capture.run.duration < LEAST_SECONDS_FOR_VERDICT:
+    chosen = _chosen(capture, fail_on)
+    is_about_memory = isinstance(capture, HeapCapture | RssCapture | CensusCapture)
+    is_short = (
+        isinstance(capture, CensusCapture) or capture.run.duration < LEAST_SECONDS_FOR_VERDICT
+    )
+    if is_about_memory and FailOn.GROWTH in chosen and is_short:
         yield (Caveat(CaveatKind.TOO_SHORT, figures=(LEAST_SECONDS_FOR_VERDICT,)),)
+    if FailOn.LOST not in chosen:
+        return
     for census in capture.censuses if isinstance(capture, CensusCapture) else ():
         yield from _scan_gaps(capture.run.process(census.pid), census.scan, census.not_scanned)
     if not isinstance(capture, HeapCapture):

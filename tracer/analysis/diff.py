@@ -1,19 +1,24 @@
 """What changed between two captures, by function and not by address or line."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import chain
 
-from tracer.analysis.callers import caller_index
+from tracer.analysis.callers import blamed_frame
 from tracer.analysis.function_names import plain_name
 from tracer.analysis.identity import frame_keys
-from tracer.capture.model.heap import HeapCapture, Holder
+from tracer.capture.model.heap import HeapCapture, Holder, Source
 from tracer.capture.model.rss import MemoryKind, Part, RssCapture
 from tracer.capture.model.run import Run
 from tracer.capture.model.stacks import Frame
 
 Key = tuple[str, ...]
+_SAME_LENGTH = 1.03
+# Where inlining hides the function that allocates, its blocks must be this alike in size.
+_SAME_SIZE = 0.02
+_MOST_CANDIDATES = 50
 _NO_FRAME = Frame("a stack that was dropped", "", 0)
 
 
@@ -30,8 +35,7 @@ class Change:
 
     @property
     def caller(self) -> Frame:
-        stack = self.holder.stack
-        return stack.frames[caller_index(stack)] if stack.frames else _NO_FRAME
+        return blamed_frame(self.holder) or _NO_FRAME
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,8 @@ class Diff:
     changes: list[Change]
     # For `rss`: each kind of memory of each process, from the old end to the new.
     footprints: tuple[Part, ...] = ()
+    # If the traces differ in length: the seconds for which what piles up in both is counted.
+    common_seconds: float | None = None
 
     def between(self, old: float, new: float) -> float:
         """The difference of two sizes: in bytes, or in bytes for each unit of work."""
@@ -89,15 +95,56 @@ def compare(
     per: tuple[float, float] | None = None,
 ) -> Diff:
     footprints: tuple[Part, ...] = ()
-    totals = [sum(holder.weight for holder in each.holders) for each in (old, new)]
+    seconds = None if per else _common_seconds(old, new)
+    before, after = (_within(each, seconds) for each in (old, new))
+    totals = [sum(holder.weight for holder in each) for each in (before, after)]
     if isinstance(old, RssCapture) and isinstance(new, RssCapture):
         footprints = _compare_footprints(old, new)
         totals = [sum(part.start for part in footprints), sum(part.now for part in footprints)]
     diff = Diff(
-        old.run, new.run, totals[0], totals[1], per, _match(old.holders, new.holders), footprints
+        old.run, new.run, totals[0], totals[1], per, _match(before, after), footprints, seconds
     )
     diff.changes.sort(key=lambda change: -abs(diff.amount(change)))
     return diff
+
+
+def _common_seconds(old: HeapCapture | RssCapture, new: HeapCapture | RssCapture) -> float | None:
+    """A program that ran to its end has done all its work, however long that took."""
+    if not (isinstance(old, HeapCapture) and isinstance(new, HeapCapture)):
+        return None
+    shorter, longer = sorted((old, new), key=_counted_seconds)
+    has_ended = any(each.ending for side in (old, new) for each in side.run.processes[:1])
+    seconds = _counted_seconds(shorter)
+    is_alike = _counted_seconds(longer) < _SAME_LENGTH * seconds
+    if has_ended or is_alike or seconds <= 0 or not any(map(_piles_up, longer.holders)):
+        return None
+    return seconds
+
+
+def _counted_seconds(capture: HeapCapture) -> float:
+    return capture.run.duration - capture.older
+
+
+def _piles_up(holder: Holder) -> bool:
+    return holder.source != Source.GO and (holder.is_growing or bool(holder.replaced_bytes))
+
+
+def _within(capture: HeapCapture | RssCapture, seconds: float | None) -> Sequence[Holder]:
+    """Returns its holders as a trace of that length would have found them."""
+    if not (seconds and isinstance(capture, HeapCapture)):
+        return capture.holders
+    share = seconds / _counted_seconds(capture)
+    return [
+        replace(
+            each,
+            bytes=round(each.bytes * share),
+            count=round(each.count * share),
+            resident_bytes=each.resident_bytes and round(each.resident_bytes * share),
+        )
+        if _piles_up(each)
+        else each
+        for each in capture.holders
+    ]
 
 
 def _match(old: Sequence[Holder], new: Sequence[Holder]) -> list[Change]:
@@ -107,6 +154,10 @@ def _match(old: Sequence[Holder], new: Sequence[Holder]) -> list[Change]:
     for side, holders in (("new", new), ("old", old)):
         for holder in sorted(holders, key=lambda each: -each.weight):
             key = tuple(filter(None, map(keys.__getitem__, map(id, holder.stack.frames))))
+            # In two different stripped builds, only the blocks' size tells one stack from another.
+            frame = blamed_frame(holder)
+            if frame and not frame.function and "+0x" not in keys[id(frame)]:
+                key += (str(holder.weight // max(1, holder.count)),)
             change = changes.get(key) or changes.setdefault(key, Change(holder))
             if side == "new":
                 change.new_bytes += holder.weight
@@ -126,10 +177,25 @@ def _match(old: Sequence[Holder], new: Sequence[Holder]) -> list[Change]:
         if is_new or not (change.new_bytes or change.new_count):
             unmatched[tuple(filter(common.__contains__, key))][is_new].append(key)
     for gone, added in unmatched.values():
-        for old_key, new_key in zip(gone, added, strict=False):
-            before, after = changes.pop(old_key), changes[new_key]
-            after.old_bytes, after.old_count = before.old_bytes, before.old_count
+        for old_key in gone:
+            before = changes[old_key]
+            for new_key in added[:_MOST_CANDIDATES]:
+                if _is_same_code(old_key, before, new_key, after := changes[new_key]):
+                    after.old_bytes, after.old_count = before.old_bytes, before.old_count
+                    del changes[old_key]
+                    added.remove(new_key)
+                    break
     return list(changes.values())
+
+
+def _is_same_code(old_key: Key, old: Change, new_key: Key, new: Change) -> bool:
+    """One path must be the other with some frames left out. Two different functions never match."""
+    shorter, longer = sorted((old_key, new_key), key=len)
+    rest = iter(longer)
+    if not all(each in rest for each in shorter):
+        return False
+    sizes = old.old_bytes / max(1, old.old_count), new.new_bytes / max(1, new.new_count)
+    return shorter[:1] == longer[:1] or math.isclose(*sizes, rel_tol=_SAME_SIZE)
 
 
 def _distinct_frames(holders: Sequence[Holder]) -> list[Frame]:

@@ -4,6 +4,7 @@ import functools
 import re
 from dataclasses import replace
 
+from tracer.capture.model.heap import HeapCapture
 from tracer.capture.model.run import Capture, Filtered, Run
 from tracer.capture.model.stacks import Stack
 
@@ -32,7 +33,10 @@ def filtered(
         return is_kept
 
     rest = capture.with_items(each for each in capture.items if passes(each.stack))
-    return replace(rest, run=replace(capture.run, filtered=Filtered(kept, left_out)))
+    counts = Filtered(kept, left_out)
+    if isinstance(rest, HeapCapture):
+        rest = replace(rest, untraced=tuple(each for each in rest.untraced if passes(each.stack)))
+    return replace(rest, run=replace(capture.run, filtered=counts))
 
 
 def filter_counts(*runs: Run) -> Filtered:

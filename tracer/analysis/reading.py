@@ -1,11 +1,13 @@
 """What was read of one heap at one moment, whatever recorded it. Nothing changes a reading."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tracer.arrays import Flags, Records, Words
+from tracer.capture.model.account import Account, ManagedHeap, Walk
+from tracer.capture.model.block_types import BlockType
 from tracer.capture.model.heap import Moment, Resident, Root, Scan
 from tracer.capture.model.stacks import Stack
 
@@ -56,6 +58,57 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class AccountReading:
+    """A process's account at one moment, with the details that two accounts are compared by."""
+
+    account: Account
+    # On the kernel's clock, in nanoseconds; and how long it took to read, in seconds.
+    time: int
+    seconds: float
+    # Whether nearly all of glibc's heap was walked; and whether enough was to tell used from free.
+    is_whole: bool
+    is_detailed: bool
+    # The pages that are in memory or in swap.
+    pages: Words
+    # glibc's blocks in use; and those that have free memory just below them, with its bytes.
+    starts: Words
+    sizes: Words
+    pinned: tuple[Records, Records]
+    walk: Walk | None
+    managed: ManagedHeap | None
+
+
+@dataclass(frozen=True)
+class Survey:
+    """All the blocks that a scan saw, in order. Under glibc, those are all that are in use."""
+
+    starts: Words
+    # As malloc_usable_size gives them.
+    sizes: Words
+    # Those that are from before the trace, and those that are certainly lost.
+    is_old: Flags
+    is_lost: Flags
+    # For a block with no pointer: the directly lost one that it hangs from, or itself. For
+    # another: the block that points to it, or a negative number.
+    parents: Records
+    is_cycle: Flags
+    # Indexes into `roots`, or -1; and into `types`.
+    owners: Records
+    roots: Sequence[Root]
+    type_numbers: Records
+    types: Sequence[BlockType]
+
+
+@dataclass(frozen=True)
+class OriginSizes:
+    """Every origin of one address space, in order, with its smallest and its largest block."""
+
+    origins: Records
+    smallest: Records
+    largest: Records
+
+
+@dataclass(frozen=True)
 class Reachability:
     """What a scan found. Each array has one element for each block that was scanned."""
 
@@ -85,9 +138,13 @@ class Reading:
     # Seconds into the trace, and the sample of each. The last is from the reading's own moment.
     times: tuple[float, ...]
     samples: tuple[Sample, ...]
+    # The start of the trace on the kernel's clock, in nanoseconds.
+    started: int
+    made: OriginSizes
     # As in a holder.
     before_exec: int | None = None
     reachability: Reachability | None = None
+    survey: Survey | None = None
 
     @property
     def moments(self) -> tuple[Moment, ...]:

@@ -10,6 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from tracer.analysis.census import totals
 from tracer.arch.cpu import VALGRIND_PLATFORM
+from tracer.capture.model.block_types import BlockType
 from tracer.capture.model.census import CensusCapture, Fate, Group
 from tracer.capture.model.heap import HeapCapture, Holder, Suppressed
 from tracer.capture.model.stacks import Frame
@@ -78,13 +79,14 @@ class SanitizerRule:
 
 @dataclass(frozen=True)
 class TypeRule:
-    """One `type:` line, for `heap`: a pattern for the whole name of a type."""
+    """One `type:` line: a pattern for the whole name of a type."""
 
     name: str
     pattern: str
 
     def matches(self, holder: Holder) -> bool:
-        return False
+        is_lost = holder.lost_count or holder.unproven_count
+        return bool(is_lost and holder.type and _names_type(self.pattern, holder.type))
 
 
 Rule = ValgrindRule | SanitizerRule | TypeRule
@@ -126,16 +128,30 @@ def parse_rules(text: str, source: str) -> list[Rule]:
 def suppress(capture: HeapCapture, rules: Sequence[Rule]) -> HeapCapture:
     if not rules:
         return capture
-    kept: list[Holder] = []
     matched: dict[str, list[Holder]] = defaultdict(list)
-    for holder in capture.holders:
-        rule = next((each for each in rules if each.matches(holder)), None)
-        (matched[rule.name] if rule else kept).append(holder)
+
+    def rest_of(holders: Sequence[Holder]) -> tuple[Holder, ...]:
+        found = [next((each for each in rules if each.matches(one)), None) for one in holders]
+        # A type takes all that hangs from it along, as it does in a census.
+        by_type = {
+            (holder.pid, holder.lost_with): rule
+            for holder, rule in zip(holders, found, strict=True)
+            if isinstance(rule, TypeRule) and holder.indirect_bytes != holder.lost_bytes
+        }
+        kept: list[Holder] = []
+        for holder, own in zip(holders, found, strict=True):
+            rule = own or (holder.lost_with and by_type.get((holder.pid, holder.lost_with)))
+            (matched[rule.name] if rule else kept).append(holder)
+        return tuple(kept)
+
+    holders, untraced = rest_of(capture.holders), rest_of(capture.untraced)
     suppressed = (
         Suppressed(name, sum(each.bytes for each in holders), sum(each.count for each in holders))
         for name, holders in matched.items()
     )
-    return replace(capture, holders=tuple(kept), suppressed=(*capture.suppressed, *suppressed))
+    return replace(
+        capture, holders=holders, untraced=untraced, suppressed=(*capture.suppressed, *suppressed)
+    )
 
 
 def suppress_types(capture: CensusCapture, rules: Sequence[Rule]) -> CensusCapture:
@@ -144,17 +160,9 @@ def suppress_types(capture: CensusCapture, rules: Sequence[Rule]) -> CensusCaptu
 
     def rule_for(group: Group) -> str | None:
         types = (group.type, *group.path)
-        # A size may be written as the report shows it.
-        sizes = [
-            text
-            for each in types
-            if each.size
-            for text in (f"{each.size:,} B", format_size(each.size))
-        ]
-        names = (*map(str, types), *sizes)
         is_lost = group.fate in (Fate.LOST, Fate.UNPROVEN)
         matching = (
-            r.name for r in patterns if is_lost and any(_glob(n, r.pattern, "*") for n in names)
+            r.name for r in patterns if is_lost and any(_names_type(r.pattern, t) for t in types)
         )
         return next(matching, None)
 
@@ -164,6 +172,12 @@ def suppress_types(capture: CensusCapture, rules: Sequence[Rule]) -> CensusCaptu
         return capture
     kept = tuple(group for each in found if not each.key for group in each.groups)
     return replace(capture, groups=kept, suppressed=(*capture.suppressed, *suppressed))
+
+
+def _names_type(pattern: str, kind: BlockType) -> bool:
+    """A size may also be written as the report shows it."""
+    sizes = (f"{kind.size:,} B", format_size(kind.size)) if kind.size else ()
+    return any(_glob(name, pattern, "*") for name in (str(kind), *sizes))
 
 
 def _valgrind_rule(lines: Iterator[tuple[int, str]], source: str, opened: int) -> list[Rule]:

@@ -10,18 +10,22 @@ from numpy.typing import NDArray
 # A shorter trace gets no verdict of growth, and the next shorter no rate.
 LEAST_SECONDS_FOR_VERDICT = 3
 LEAST_SECONDS_FOR_RATE = 5
-_LEAST_STEPS = 3
+LEAST_STEPS, _LEAST_STEP_SHARE = 3, 0.02
+_MOST_GAPS = 2.2
+_NEARLY_ALL = 0.97
 _SLOWING = 0.3
 # By chance alone, the floor of a steady pool often rises by once or twice its noise.
 _NOISE_MARGIN = 4
 
 
-def growth_per_second(times: Sequence[float], sizes: NDArray[Any]) -> NDArray[np.float64]:
+def growth_per_second(
+    times: Sequence[float], sizes: NDArray[Any], least_steps: int = LEAST_STEPS
+) -> NDArray[np.float64]:
     """The rate of each row of `sizes`, or 0 if it is steady.
 
     What counts is the floor: at each time, the least that the size ever is from then on. It must
-    rise in each of the last two quarters, in several steps, by far more than the noise above it,
-    and without levelling off.
+    rise several times, by far more than the noise above it, and without levelling off. A floor
+    that rises smoothly is judged by the quarters of the trace, and another by its own steps.
     """
     span = times[-1] - times[0] if times else 0
     if span < LEAST_SECONDS_FOR_VERDICT:
@@ -36,7 +40,7 @@ def growth_per_second(times: Sequence[float], sizes: NDArray[Any]) -> NDArray[np
     steps = (np.diff(floor[:, half:], axis=1) > 0).sum(axis=1)
     noise = np.median(sizes - floor, axis=1)
     is_growing = (
-        (steps >= _LEAST_STEPS)
+        (steps >= LEAST_STEPS)
         & (third > 0)
         & (floor[:, marks[2]] - floor[:, marks[0]] > _NOISE_MARGIN * noise)
         & (fourth > _SLOWING * np.maximum(second, third))
@@ -44,7 +48,31 @@ def growth_per_second(times: Sequence[float], sizes: NDArray[Any]) -> NDArray[np
     # Near its end the floor still holds what is about to be freed, so the slower half counts.
     recent = (floor[:, -1] - floor[:, half]) / max(times[-1] - times[half], 1e-9)
     rate = np.where(noise > 0, np.minimum(recent, 1.25 * np.maximum(second, third)), recent)
-    return np.asarray(np.where(is_growing, rate, 0), np.float64)
+    rates = np.asarray(np.where(is_growing, rate, 0), np.float64)
+    rises = np.diff(floor, axis=1)
+    least = np.maximum(_NOISE_MARGIN * noise, _LEAST_STEP_SHARE * rises.sum(axis=1))
+    is_rise = rises > least[:, None]
+    # Rises that follow each other are one step.
+    is_last = is_rise & ~np.pad(is_rise[:, 1:], ((0, 0), (0, 1)))
+    for row in np.flatnonzero(~is_growing & (is_last.sum(axis=1) >= least_steps)).tolist():
+        rates[row] = _rate_of_steps(times, floor[row], np.flatnonzero(is_last[row]) + 1)
+    return rates
+
+
+def _rate_of_steps(times: Sequence[float], floor: NDArray[Any], ends: NDArray[np.intp]) -> float:
+    """Steps have stopped once the next is overdue. A buffer that doubles waits twice as long."""
+    first, before, last = (times[at] for at in ends[[0, -2, -1]].tolist())
+    earlier, latest = np.diff(floor[np.append(0, ends)[-3:]]).tolist()
+    is_overdue = times[-1] - last > min(_MOST_GAPS * (last - before), last - times[0])
+    if is_overdue or latest < _SLOWING * earlier:
+        return 0
+    return float((floor[ends[-1]] - floor[ends[0]]) / (last - first))
+
+
+def level_seconds(times: Sequence[float], sizes: NDArray[Any]) -> float:
+    """Returns for how long before its end a series has been about as high as it ends."""
+    is_up = sizes - sizes[0] >= _NEARLY_ALL * (sizes[-1] - sizes[0])
+    return float(times[-1] - times[int(is_up.argmax())])
 
 
 def per_hour(rate: float, times: Sequence[float]) -> int | None:

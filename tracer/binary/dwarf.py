@@ -15,6 +15,7 @@ LIBRARY = "libdw.so.1"
 _TAG_INLINED_SUBROUTINE = 0x1D
 # With lexical, catch and try blocks.
 _SCOPE_TAGS = (_TAG_INLINED_SUBROUTINE, 0x0B, 0x25, 0x32)
+_TAG_POINTER_TYPE, _AT_TYPE = 0x0F, 0x49
 _AT_CALL_FILE, _AT_CALL_LINE = 0x58, 0x59
 _AT_LINKAGE_NAMES = (0x6E, 0x2007)
 _UNIT_SKELETON = 4
@@ -24,13 +25,15 @@ _MAX_NESTING = 256
 _Entry = c_uint64 * 4
 _Visitor = ctypes.CFUNCTYPE(c_int, ctypes.POINTER(_Entry), c_void_p)
 _RESULTS = {
-    **dict.fromkeys(("begin", "addrdie", "getsrc_die", "attr_integrate", "diecu"), c_void_p),
+    **dict.fromkeys(
+        ("begin", "addrdie", "getsrc_die", "attr_integrate", "diecu", "formref_die"), c_void_p
+    ),
     **dict.fromkeys(("linesrc", "filesrc", "diename", "formstring"), c_char_p),
     **dict.fromkeys(("ranges", "getfuncs"), c_long),
 }
 
-# A function's name, and the file and line that the address is at in it.
-Place = tuple[str | None, str | None, int | None]
+# A function's name, the file and line that the address is at in it, and whether it returns void *.
+Place = tuple[str | None, str | None, int | None, bool]
 _Scopes = list[tuple[int, int, Any]]
 
 
@@ -62,9 +65,9 @@ class Dwarf:
 
         places: list[Place] = []
         for function in reversed(self._functions_at(unit, address)):
-            places.append((self._name(function), file, line))
+            places.append((self._name(function), file, line, self._returns_memory(function)))
             file, line = self._call_site(function)
-        return places or [(None, file, line)]
+        return places or [(None, file, line, False)]
 
     def _unit_of(self, address: int) -> Any:
         unit = _Entry()
@@ -139,6 +142,14 @@ class Dwarf:
             if symbol and symbol.startswith((b"_Z", b"_R")):
                 return _text(symbol)
         return _text(self._dw.dwarf_diename(function))
+
+    def _returns_memory(self, function: Any) -> bool:
+        """DWARF has `void *` as a pointer type that names no other type."""
+        result = _Entry()
+        if not self._dw.dwarf_formref_die(self._attribute(function, _AT_TYPE), result):
+            return False
+        is_pointer = self._dw.dwarf_tag(result) == _TAG_POINTER_TYPE
+        return is_pointer and not self._attribute(result, _AT_TYPE)
 
     def _call_site(self, function: Any) -> tuple[str | None, int | None]:
         index, line, files = c_uint64(), c_uint64(), c_void_p()

@@ -31,6 +31,6 @@ def main() -> None:
         places = []
         if "file" in job:
             places = list(map(Dwarf(job["file"]).places, job["addresses"]))
-        inlined = {name for chain in places for name, _, _ in chain if name}
+        inlined = {name for chain in places for name, *_ in chain if name}
         readable = {symbol: demangle(symbol) for symbol in (*job["symbols"], *inlined)}
         print(json.dumps({"places": places, "readable": readable}), flush=True)

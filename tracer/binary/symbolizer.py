@@ -151,9 +151,9 @@ def _frames(
     readable: Mapping[str, str],
 ) -> tuple[Frame, ...]:
     address, exact = code
-    places = places or [(None, None, None)]
+    places = places or [(None, None, None, False)]
     frames = []
-    for depth, (name, file, line) in enumerate(places, 1):
+    for depth, (name, file, line, returns_memory) in enumerate(places, 1):
         inlined = depth < len(places)
         own_symbol = None if inlined else symbol
         name = own_symbol.name if own_symbol else name
@@ -171,6 +171,7 @@ def _frames(
                 function_offset=address - own_symbol.address if own_symbol else None,
                 build_id=names.elf.build_id,
                 exact=is_within,
+                returns_memory=returns_memory,
                 folder=names.folder,
             )
         )

@@ -1,8 +1,10 @@
 """The exit status of --check."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from tracer.analysis.checking import has_findings, why_unchecked
+import click
+
+from tracer.analysis.checking import FailOn, has_findings, why_unchecked
 from tracer.capture.model.run import Capture
 from tracer.errors import MemtraceError
 from tracer.render.caveat_words import describe_caveat
@@ -22,5 +24,11 @@ def end_check(has_finding: bool, gaps: Iterable[str]) -> None:
         )
 
 
-def check_capture(capture: Capture) -> None:
-    end_check(has_findings(capture), (describe_caveat(*each) for each in why_unchecked(capture)))
+def require_check(fail_on: object, *, check: bool) -> None:
+    if fail_on and not check:
+        raise click.UsageError("--fail-on says what --check fails on. Add --check.")
+
+
+def check_capture(capture: Capture, fail_on: Collection[FailOn] | None = None) -> None:
+    gaps = (describe_caveat(*each) for each in why_unchecked(capture, fail_on))
+    end_check(has_findings(capture, fail_on), gaps)

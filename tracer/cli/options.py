@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,8 @@ from typing import Any
 import click
 
 from tracer.units import parse_duration, parse_size
+lazy from tracer.analysis.checking import FailOn
+lazy from tracer.process.proc.cgroups import find_cgroup, find_unit
 
 Decorator = Callable[[Callable[..., None]], Callable[..., None]]
 
@@ -55,10 +57,11 @@ class TraceOptions:
     check: bool
     write: Path | None
     force: bool
+    cgroups: tuple[Path, ...]
 
     @property
     def has_target(self) -> bool:
-        return bool(self.pids or self.names or self.command)
+        return bool(self.pids or self.names or self.command or self.cgroups)
 
 
 class TraceCommand(click.Command):
@@ -86,6 +89,19 @@ check_option = click.option(
     help="Exit with status 3 if there is a finding, or 1 if not everything could be checked.",
 )
 
+
+def _parse_faults(text: str) -> frozenset[FailOn]:
+    try:
+        return frozenset(FailOn(word.strip()) for word in text.lower().split(","))
+    except ValueError:
+        raise ValueError(f"{text!r} is not a list of {', '.join(FailOn)}.") from None
+
+
+fail_on_option = click.option(
+    "--fail-on",
+    type=Parsed("list", _parse_faults),
+    help="What --check fails on: lost, growth, fragmentation, or several.  [default: lost]",
+)
 payloads_option = click.option(
     "--payloads",
     is_flag=True,
@@ -110,6 +126,16 @@ target_options = combine(
         multiple=True,
         help="Every process of this name. Repeatable; takes shell wildcards.",
     ),
+    click.option(
+        "--cgroup",
+        "cgroups",
+        metavar="PATH",
+        multiple=True,
+        help="Every process in this cgroup, such as a container's.",
+    ),
+    click.option(
+        "--unit", "units", metavar="NAME", multiple=True, help="Every process of this systemd unit."
+    ),
 )
 output_options = combine(
     click.option(
@@ -131,6 +157,10 @@ _shared = combine(
 )
 
 
+def cgroups_of(paths: Iterable[str], units: Iterable[str]) -> tuple[Path, ...]:
+    return (*map(find_cgroup, paths), *map(find_unit, units))
+
+
 def trace_command(*, needs_target: bool = True) -> Callable[[Callable[..., None]], click.Command]:
     """Makes a command of a function whose first parameter is the TraceOptions."""
 
@@ -142,9 +172,12 @@ def trace_command(*, needs_target: bool = True) -> Callable[[Callable[..., None]
                 name: values.pop(name)
                 for name in ("names", "wait", "duration", "as_json", "check", "write", "force")
             }
+            shared["cgroups"] = cgroups_of(values.pop("cgroups"), values.pop("units"))
             options = TraceOptions(sum(pids, ()), command=context.meta["command"], **shared)
             if needs_target and not options.has_target:
-                context.fail("Say what to trace: -p PID, -n NAME or -- COMMAND.")
+                context.fail(
+                    "Say what to trace: -p PID, -n NAME or -- COMMAND; or --unit or --cgroup."
+                )
             if options.wait and not options.names:
                 context.fail("--wait waits for a name: give one with -n.")
             function(options, **values)
@@ -159,10 +192,8 @@ view_options = combine(
         "-T",
         "--top",
         type=click.IntRange(min=1),
-        default=10,
-        show_default=True,
         metavar="N",
-        help="Show this many stacks.",
+        help="List this many stacks, also those that are no finding.",
     ),
     click.option(
         "--sort",

@@ -32,7 +32,7 @@ class ReadOptions:
     debug_dirs: Sequence[Path]
     debuginfod: bool
     suppress: Sequence[Path]
-    top: int
+    top: int | None
     sort: str
     check: bool
 

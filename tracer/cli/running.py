@@ -2,9 +2,10 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 
+from tracer.analysis.checking import FailOn
 from tracer.capture.model.rss import RssCapture
 from tracer.capture.model.run import Capture
 from tracer.cli.finishing import finish_run
@@ -66,9 +67,18 @@ def run_trace(
     interval: float | None = None,
     found: tuple[Process, ...] = (),
     live_table: bool = False,
+    follow: bool = False,
+    fail_on: Collection[FailOn] | None = None,
 ) -> None:
     selection = Selection(
-        options.pids, options.names, options.command, options.wait, found, options.as_json
+        options.pids,
+        options.names,
+        options.command,
+        options.wait,
+        found,
+        options.as_json,
+        options.cgroups,
+        follow,
     )
     view = replace(view, is_saved=bool(options.write))
     saver = Saver(options.write, force=options.force) if options.write else None
@@ -89,4 +99,6 @@ def run_trace(
         if printer.skipped:
             skipped = counted(printer.skipped, "report")
             terminal.say(f"Left out {skipped} of -i, since the output was not being read.")
-        finish_run(capture, view, saver, as_json=options.as_json, check=options.check)
+        finish_run(
+            capture, view, saver, as_json=options.as_json, check=options.check, fail_on=fail_on
+        )

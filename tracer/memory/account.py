@@ -5,13 +5,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tracer.arrays import Span, Words, index_in, inside
-from tracer.capture.model.account import Account, AccountPart, PartKind
-from tracer.capture.model.census import ArenaUse, Walk
+from tracer.arrays import Span, Words, bytes_on, index_in, inside
+from tracer.capture.model.account import Account, AccountPart, ArenaUse, PartKind, Walk
 from tracer.capture.model.rss import MemoryKind
 from tracer.memory.glibc.chunks import MAPPED_HEADER, Chunks, is_mapped
 from tracer.memory.regions import Region
-from tracer.process.image.memory import PAGE, bytes_on
+from tracer.process.image.memory import PAGE
 from tracer.runtimes.go.spans import GoSpans
 
 _KINDS = {
@@ -35,7 +34,7 @@ def account_of(
     go: GoSpans | None,
 ) -> Account:
     """`regions` has the kernel's figures, and `pages` are those that are resident."""
-    is_heap = inside(pages, _heap_spans(chunks))
+    is_heap = inside(pages, heap_spans(chunks))
     is_go = np.zeros(len(pages), bool)
     if go:
         spans = np.concatenate((go.objects, go.stacks, go.work))
@@ -126,7 +125,7 @@ def _free_spans(chunks: Chunks) -> Words:
     return np.concatenate((chunks.free, np.array(chunks.tops, np.uint64).reshape(-1, 2)))
 
 
-def _heap_spans(chunks: Chunks) -> Words:
+def heap_spans(chunks: Chunks) -> Words:
     """Returns spans that have the address of each page of the heap."""
     mapped = is_mapped(chunks.sizes)
     own = np.column_stack((chunks.starts[mapped], chunks.starts[mapped] + chunks.sizes[mapped]))

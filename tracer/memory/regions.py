@@ -7,12 +7,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tracer.arrays import bytes_on
 from tracer.capture.model.rss import MemoryKind
 from tracer.memory.glibc.arenas import GLIBC_ARENA_ALIGNMENT
 from tracer.memory.glibc.thread_stacks import stacks_ending_in
 from tracer.process.image.image import ProcessImage
 from tracer.process.image.mappings import Mapping
-from tracer.process.image.memory import PAGE, bytes_on
+from tracer.process.image.memory import PAGE
 from tracer.process.proc.mappings import parse_mappings
 from tracer.process.proc.memory import LiveMemory
 from tracer.process.proc.pages import PageMap

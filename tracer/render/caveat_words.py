@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tracer.capture.model.caveats import Caveat, CaveatKind
-from tracer.units import counted, format_size
+from tracer.units import counted, format_duration, format_size
 
 # {0} and {1} are its figures. After the colon stands one of _FORMATS, or the noun that is counted.
 _TEMPLATES = {
@@ -38,6 +38,7 @@ _TEMPLATES = {
         "Tracing stopped early: it took {0:share} of the time that {process} had, at {1:number}"
         " allocations a second."
     ),
+    CaveatKind.FAULTS_NOT_TRACED: "Page faults were not traced to the end: {name}",
     CaveatKind.CHILDREN_NOT_LISTED: (
         "{0:child/children} exited with nothing lost, and are not listed."
     ),
@@ -53,12 +54,14 @@ _TEMPLATES = {
     CaveatKind.LATE: (
         "memtrace was late for {0:fork or exec/forks or execs}, and calls just after went unseen"
     ),
-    CaveatKind.OLDER_CHILDREN: (
-        "{process} had {0:child/children} from before the trace (give their pids too)"
-    ),
+    CaveatKind.OLDER_CHILDREN: ("{process} had {0:child/children} from before the trace (add -f)"),
     CaveatKind.CHILDREN_NOT_FOLLOWED: "the children of {process} were not followed",
-    CaveatKind.CHILDREN_NOT_WATCHED: "the children of {process} were not watched (use -n)",
+    CaveatKind.CHILDREN_NOT_WATCHED: "the children of {process} were not watched (add -f)",
     CaveatKind.UNTRACED_CHILDREN: "{0:child/children} ran untraced (add -f)",
+    CaveatKind.BUSY_CHILDREN: (
+        "{process} has {0:child/children}, which took {1:duration} of CPU time and grew by "
+        "{2:size} (add -f)"
+    ),
     CaveatKind.NO_ALLOCATION: "the probes saw no allocation",
     CaveatKind.NOT_READ: "one process was left out ({name})",
     CaveatKind.CALLS_AROUND_GATE: "--fast misses calls in {name} (use --sample)",
@@ -171,6 +174,7 @@ _TEMPLATES = {
 }
 _FORMATS: dict[str, Callable[[float], str]] = {
     "size": format_size,
+    "duration": format_duration,
     "share": "{:.0%}".format,
     "number": "{:,.0f}".format,
     "address": lambda value: hex(int(value)),

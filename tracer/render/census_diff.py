@@ -4,9 +4,9 @@ from typing import Any
 
 from tracer.analysis.census_diff import CensusDiff, GroupChange
 from tracer.capture.model.census import Fate
-from tracer.render.census_json import type_text
 from tracer.render.census_words import blocks_of, type_name
 from tracer.render.diff_text import describe_change, describe_total
+from tracer.render.findings_json import type_text
 from tracer.render.run_facts import qualifier_of, subject_of
 from tracer.render.sections import Facts, Report, Section, Table
 from tracer.render.text import clip, join_words

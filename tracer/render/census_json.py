@@ -4,13 +4,12 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from tracer.analysis.census import Finding, Total, by_holder, by_type, findings_of, groups_by_pid
-from tracer.capture.model.account import PartKind
-from tracer.capture.model.census import BlockType, Census, CensusCapture, Fate, Group
+from tracer.analysis.census import Total, by_holder, by_type, census_findings, groups_by_pid
+from tracer.capture.model.block_types import BlockType
+from tracer.capture.model.census import Census, CensusCapture, Fate, Group
 from tracer.capture.model.heap import Root
 from tracer.render.caveat_words import describe_caveat
-from tracer.render.census_text import census_report
-from tracer.render.json_members import Members
+from tracer.render.findings_json import Members, account_members, finding_entry, type_text
 from tracer.render.profile import Profile, Weighted
 from tracer.render.view import View
 from tracer.render.words import describe_allocators
@@ -19,12 +18,14 @@ from tracer.render.words import describe_allocators
 def census_members(capture: CensusCapture, view: View) -> Members:
     groups = groups_by_pid(capture)
     return {
-        "summary": census_report(capture, view).opening,
-        "findings": list(map(_finding, findings_of(capture))),
-        "accounts": list(map(_account, capture.censuses)),
+        "accounts": [
+            account_members(each.pid, each.account)
+            | {"mappings": list(map(asdict, each.account.mappings))}
+            for each in capture.censuses
+        ],
         "heaps": [_heap(each, groups[each.pid]) for each in capture.censuses],
         "suppressed": [asdict(each) for each in capture.suppressed],
-    }, {}
+    }, {"findings": map(finding_entry, census_findings(capture))}
 
 
 def census_profile(capture: CensusCapture) -> Profile:
@@ -33,32 +34,6 @@ def census_profile(capture: CensusCapture) -> Profile:
         for each in capture.groups
     ]
     return Profile("bytes", stacks)
-
-
-def type_text(kind: BlockType | None) -> str | None:
-    return str(kind) if kind and kind.is_known else None
-
-
-def _finding(finding: Finding) -> dict[str, Any]:
-    unknown: dict[str, Any] = dict.fromkeys(("bytes_per_hour", "function", "held_by")) | {
-        "frames": []
-    }
-    size = finding.type and finding.type.size
-    return vars(finding) | {"type": type_text(finding.type), "size": size or None} | unknown
-
-
-def _account(census: Census) -> dict[str, Any]:
-    account = census.account
-    swap = account.bytes_of(PartKind.SWAP)
-    return {
-        "pid": census.pid,
-        "rss": account.total - swap,
-        "swap": swap,
-        "parts": [
-            {"kind": each.kind, "bytes": each.bytes, "change": None} for each in account.parts
-        ],
-        "mappings": [asdict(each) for each in account.mappings],
-    }
 
 
 def _heap(census: Census, groups: Sequence[Group]) -> dict[str, Any]:

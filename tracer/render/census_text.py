@@ -3,7 +3,14 @@
 from collections.abc import Iterator, Sequence
 from pathlib import PurePath
 
-from tracer.analysis.census import Total, by_holder, by_loss, by_type, findings_of, groups_by_pid
+from tracer.analysis.census import (
+    Total,
+    by_holder,
+    by_loss,
+    by_type,
+    census_findings,
+    groups_by_pid,
+)
 from tracer.capture.model.account import PartKind
 from tracer.capture.model.census import Census, CensusCapture, Fate, Group
 from tracer.capture.model.heap import Root
@@ -29,7 +36,9 @@ def census_report(capture: CensusCapture, view: View) -> Report:
     groups = groups_by_pid(capture)
     censuses = sorted(capture.censuses, key=lambda each: -each.account.total)
     least = _NOTABLE_SHARE * censuses[0].account.total
-    worst = [each.pid for each in findings_of(capture)[:1] if each.address or each.bytes > least]
+    worst = [
+        each.pid for each in census_findings(capture)[:1] if each.address or each.bytes > least
+    ]
     censuses.sort(key=lambda each: each.pid not in worst)
     opening, advice = verdict(capture, censuses[0], groups[censuses[0].pid])
     sections: list[Section] = []

@@ -4,13 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tracer.analysis.census import Total, by_holder, by_loss, is_fragmented
-from tracer.capture.model.account import PartKind
+from tracer.analysis.census import Total, by_holder, by_loss
+from tracer.analysis.finding import is_fragmented
+from tracer.capture.model.account import DamageKind, PartKind
 from tracer.capture.model.caveats import CaveatKind
-from tracer.capture.model.census import Census, CensusCapture, DamageKind, Fate, Group, Walk
+from tracer.capture.model.census import Census, CensusCapture, Fate, Group
 from tracer.capture.model.heap import RootKind
 from tracer.render.caveat_words import describe_caveat
-from tracer.render.census_words import PARTS, describe_holder, mostly, with_parts
+from tracer.render.census_words import PARTS, describe_holder, mostly, trimming, with_parts
 from tracer.units import format_size
 
 # One holder is named for the blocks in use if it keeps this much of them.
@@ -147,8 +148,8 @@ def _other_parts(census: Census) -> Iterator[Explanation]:
         size = format_size(part.bytes)
         if part.kind == PartKind.FREE and census.walk:
             clause = f"{size} of it is free, which glibc has not returned"
-            advice = _trimming(census.walk, part.bytes)
-            yield Explanation(part.bytes, clause, advice, is_fragmented(census))
+            advice = trimming(census.walk, part.bytes)
+            yield Explanation(part.bytes, clause, advice, is_fragmented(census.account))
         elif part.kind != PartKind.SWAP and (part.kind != PartKind.USED or census.not_scanned):
             what, advice = _describe_part(census, part.kind)
             yield Explanation(part.bytes, f"{size} of it is {what}", advice)
@@ -166,13 +167,3 @@ def _describe_part(census: Census, kind: PartKind) -> tuple[str, str]:
         is_moving = census.scan and not census.scan.is_exact
         return "anonymous memory that was not walked", _PAUSE if is_moving else who_allocates
     return "anonymous memory outside glibc's heap", who_allocates if missing else _WHO_TOUCHES
-
-
-def _trimming(walk: Walk, free: int) -> str:
-    trim = f"a call of malloc_trim(0) would give back {format_size(walk.trimmable_bytes)}"
-    if 2 * walk.trimmable_bytes < free:
-        trim = trim.replace("back", "back only") + ", since the rest lies between blocks in use"
-    in_threads = sum(each.resident_free for each in walk.arenas[1:])
-    return f"{trim}." + " MALLOC_ARENA_MAX=2 makes threads share their free space." * (
-        len(walk.arenas) > 2 and 2 * in_threads > free
-    )

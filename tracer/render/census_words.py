@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tracer.analysis.census import Total, by_owning_type
-from tracer.capture.model.account import PartKind
-from tracer.capture.model.census import BlockType, Group, TypeKind
+from tracer.capture.model.account import PartKind, Walk
+from tracer.capture.model.block_types import BlockType, TypeKind
+from tracer.capture.model.census import Group
 from tracer.capture.model.heap import Root, RootKind
 from tracer.render.text import clip, join_words
 from tracer.render.words import describe_root
@@ -72,3 +73,13 @@ def describe_holder(root: Root) -> str:
     if root.kind == RootKind.OTHER_MEMORY:
         return "memory outside glibc's heap"
     return describe_root(replace(root, symbol=root.symbol and clip(root.symbol, _LONGEST_NAME)))
+
+
+def trimming(walk: Walk, free: int) -> str:
+    trim = f"a call of malloc_trim(0) would give back {format_size(walk.trimmable_bytes)}"
+    if 2 * walk.trimmable_bytes < free:
+        trim = trim.replace("back", "back only") + ", since the rest lies between blocks in use"
+    in_threads = sum(each.resident_free for each in walk.arenas[1:])
+    return f"{trim}." + " MALLOC_ARENA_MAX=2 makes threads share their free space." * (
+        len(walk.arenas) > 2 and 2 * in_threads > free
+    )

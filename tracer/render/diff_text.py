@@ -11,6 +11,7 @@ from tracer.render.view import View
 from tracer.units import counted, format_change, format_duration, format_size
 
 _LARGEST_SHARE_SHOWN = 10
+_SAME_RATE = 0.1
 
 
 def diff_report(diff: Diff, view: View) -> Report:
@@ -54,6 +55,20 @@ def describe_total(diff: Diff) -> str:
 
 
 def diff_verdict(diff: Diff, callers: list[tuple[Change, float]]) -> str:
+    if not diff.common_seconds:
+        return _change(diff, callers)
+    span = format_duration(diff.common_seconds)
+    note = f"The traces differ in length, so what piles up is counted for {span} of each."
+    if _is_only_length(diff):
+        return f"Both grow at about the same rate ({diff.share:+.1%}). {note}"
+    return f"{_change(diff, callers)} {note}"
+
+
+def _is_only_length(diff: Diff) -> bool:
+    return bool(diff.common_seconds) and abs(diff.share) < _SAME_RATE
+
+
+def _change(diff: Diff, callers: list[tuple[Change, float]]) -> str:
     if not diff.total:
         return "Both hold the same amount" + (
             ", in different places." if callers else ": nothing changed."
@@ -102,7 +117,7 @@ def _entry(diff: Diff, rank: int, change: Change) -> RankedStack:
 
 
 def _advice(diff: Diff, callers: list[tuple[Change, float]]) -> str:
-    if diff.total <= 0:
+    if diff.total <= 0 or _is_only_length(diff):
         return "there is no regression to look for."
     if leader := _leader(diff, callers):
         return (

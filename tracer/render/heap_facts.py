@@ -1,10 +1,15 @@
 """The header of a heap report: what was seen, so that "no leak" never looks like "saw nothing"."""
 
+from collections import Counter
 from collections.abc import Sequence
 
-from tracer.analysis.callers import caller_index
-from tracer.capture.model.heap import HeapActivity, HeapCapture, Holder, Peak, Scan, Source
+from tracer.analysis.accounting import LEAST_GROWTH
+from tracer.analysis.callers import blamed_frame
+from tracer.analysis.stack_findings import is_telling
+from tracer.capture.model.account import AccountChange, PartKind
+from tracer.capture.model.heap import HeapActivity, HeapCapture, Holder, Peak, Root, Scan, Source
 from tracer.render.caveat_words import describe_caveat
+from tracer.render.census_words import PARTS, describe_holder
 from tracer.render.run_facts import run_facts
 from tracer.render.sections import Row
 from tracer.render.stack_text import describe_frame
@@ -12,10 +17,12 @@ from tracer.render.text import join_words
 from tracer.render.words import describe_allocators, describe_ending
 from tracer.units import counted, format_change, format_duration, format_size
 
-_UNITS = {Source.MMAP: "range", Source.FAULTS: "page", Source.GO: "object"}
+UNITS = {Source.MMAP: "range", Source.FAULTS: "page", Source.GO: "object"}
 # A peak is worth a mention if it is this much above the end.
 _NOTABLE_PEAK = 1.1
-_DOUBTS_SHOWN = 3
+_NOTABLE_BYTES = 2**20
+_DOUBTS_SHOWN, _HOLDERS_NAMED = 3, 2
+_PARTS_NAMED, _LEAST_PART_SHARE = 3, 0.05
 
 
 def blocks(size: int, count: int, unit: str = "block") -> str:
@@ -23,20 +30,19 @@ def blocks(size: int, count: int, unit: str = "block") -> str:
 
 
 def amount(holders: Sequence[Holder]) -> str:
-    unit = _UNITS.get(holders[0].source, "block") if holders else "block"
+    unit = UNITS.get(holders[0].source, "block") if holders else "block"
     return blocks(sum(each.bytes for each in holders), sum(each.count for each in holders), unit)
 
 
 def caller_of(holder: Holder) -> str:
-    frames = holder.stack.frames
-    return (
-        describe_frame(frames[caller_index(holder.stack)]) if frames else "a stack that was dropped"
-    )
+    frame = blamed_frame(holder)
+    return describe_frame(frame) if frame else "a stack that was dropped"
 
 
 def process_facts(
-    capture: HeapCapture, activity: HeapActivity, holders: Sequence[Holder]
+    capture: HeapCapture, activity: HeapActivity, *, is_brief: bool = False
 ) -> list[Row]:
+    """With `is_brief`, what would tell the reader nothing new is left out."""
     process, share = (
         capture.run.process(activity.pid),
         activity.cost_seconds / (capture.run.duration or 1),
@@ -62,12 +68,18 @@ def process_facts(
     elif activity.not_scanned:
         rows.append(("Scan", f"none, because {describe_caveat(activity.not_scanned)}"))
     rows += [("Not seen", describe_caveat(each)) for each in activity.unseen]
-    held = activity.young_bytes + sum(each.bytes for each in holders if each.source != Source.MMAP)
-    if activity.peak:
-        rows.append(("Peak", _peak(activity.peak, held)))
-    if len(activity.history) > 1:
-        rows.append(("RSS", _rss(activity, holders)))
-    if activity.young_count:
+    held = activity.history[-1].heap_bytes if activity.history else 0
+    if (peak := activity.peak) and not (
+        is_brief and peak.bytes < _NOTABLE_PEAK * held + _NOTABLE_BYTES
+    ):
+        rows.append(("Peak", _peak(peak, held)))
+    if activity.account:
+        rows.append(account_row(activity.account))
+    elif len(activity.history) > 1:
+        first, last = (format_size(activity.history[at].resident.rss) for at in (0, -1))
+        rows.append(("Memory", f"{first} to {last}"))
+    rows += _before(capture, activity.pid)
+    if activity.young_count and not (is_brief and activity.young_bytes < _NOTABLE_BYTES):
         young = blocks(activity.young_bytes, activity.young_count)
         rows.append(
             ("Left out", f"{young} younger than {format_duration(capture.older)} (--older)")
@@ -116,25 +128,37 @@ def _peak(peak: Peak, held: int) -> str:
     return text
 
 
-def _rss(activity: HeapActivity, holders: Sequence[Holder]) -> str:
-    first, last = activity.history[0], activity.history[-1]
-    growth = last.resident.rss - first.resident.rss
-    text = f"{format_size(first.resident.rss)} to {format_size(last.resident.rss)}"
-    if growth <= 0:
-        return text
-    mapped = sum(each.resident_bytes or 0 for each in holders)
-    anonymous = last.resident.anonymous - first.resident.anonymous
-    explained = max(0, min(anonymous, last.heap_bytes - first.heap_bytes + mapped))
-    elsewhere = {
-        "in mapped files": last.resident.file - first.resident.file,
-        "in shared memory": last.resident.shared - first.resident.shared,
-        "in the allocator's overhead and free space, or in older memory touched now": anonymous
-        - explained,
-    }
-    rest = [
-        f"{format_change(size)} {place}"
-        for place, size in elsewhere.items()
-        if abs(size) * 20 > growth
+def _before(capture: HeapCapture, pid: int) -> list[Row]:
+    """Tells what was lost or kept before the trace."""
+    old = [each for each in capture.untraced if each.is_old and each.pid == pid]
+    lost, kept = sum(each.lost_bytes or 0 for each in old), Counter[Root]()
+    for each in old:
+        if each.held_by and is_telling(each.held_by):
+            kept[each.held_by] += each.bytes
+    parts = [f"{format_size(lost)} was lost"] * bool(lost)
+    parts += (
+        f"{describe_holder(root)} kept {format_size(size)}"
+        for root, size in kept.most_common(_HOLDERS_NAMED)
+        if size >= _NOTABLE_BYTES
+    )
+    return [("Before", join_words(parts))] if parts else []
+
+
+def family_row(capture: HeapCapture) -> Row:
+    calls = sum(each.allocations or 0 for each in capture.activity)
+    scanned = counted(sum(bool(each.scan) for each in capture.activity), "scan")
+    count = counted(len({each.pid for each in capture.activity}), "process", "processes")
+    return "Traced", f"{count}, with {counted(calls, 'allocation')} and {scanned}"
+
+
+def account_row(account: AccountChange) -> Row:
+    first, last = account.first.total, account.last.total
+    text = f"{format_size(first)} to {format_size(last)}" if first else format_size(last)
+    changes = sorted(((account.of(each), each) for each in PartKind), key=lambda e: -abs(e[0]))
+    least = max(LEAST_GROWTH, _LEAST_PART_SHARE * abs(changes[0][0]))
+    parts = [
+        f"{(format_change if first else format_size)(size)} {PARTS[kind]}"
+        for size, kind in changes[:_PARTS_NAMED]
+        if abs(size) >= least
     ]
-    text += f". The stacks explain {format_size(explained)} of that growth"
-    return text + (f"; the rest is {join_words(rest)}" if rest else "")
+    return "Memory", text + (f": {'; '.join(parts)}" if parts else "")

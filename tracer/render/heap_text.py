@@ -1,23 +1,62 @@
 """The report of `leaks`, as text."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from tracer.analysis.callers import caller_index
-from tracer.capture.model.heap import HeapCapture, Holder, Source
-from tracer.render.heap_facts import amount, blocks, caller_of, process_facts, shared_facts
+from tracer.analysis.diagnosis import Diagnosis, diagnose
+from tracer.capture.model.heap import HeapActivity, HeapCapture, Holder, Source
+from tracer.render.diagnosis_text import evidence
+from tracer.render.finding_words import finding_sentences
+from tracer.render.heap_facts import (
+    family_row,
+    process_facts,
+    shared_facts,
+)
 from tracer.render.heap_verdict import advice, verdict
-from tracer.render.sections import Facts, Paragraph, RankedStack, Report, Section
-from tracer.render.stack_text import frame_name
+from tracer.render.holder_text import holder_entries
+from tracer.render.sections import Facts, Paragraph, Report, Section
 from tracer.render.view import View, ranked
-from tracer.render.words import describe_root
-from tracer.units import counted, format_change, format_size
 
-_MAPPINGS_SHOWN = 3
+_MAPPINGS_SHOWN, _HEADERS_SHOWN, _TOLD = 3, 3, 5
 
 
 def heap_report(capture: HeapCapture, view: View) -> Report:
-    holders = ranked(capture.holders, view)
+    holders, diagnosis = ranked(capture.holders, view), diagnose(capture)
+    if view.listed or any(each.blocks for each in holders):
+        sections = _by_process(capture, diagnosis, holders, view)
+    else:
+        sections = [*_headers(capture, diagnosis), *evidence(diagnosis, capture.run, holders, view)]
+    return Report(verdict(capture, diagnosis), sections, advice(capture, diagnosis))
+
+
+def _headers(capture: HeapCapture, diagnosis: Diagnosis) -> Iterator[Section]:
+    """Of many processes, only the first few with a finding or a gap have a header."""
+    if len(capture.activity) == 1:
+        yield Facts(
+            [*process_facts(capture, capture.activity[0], is_brief=True), *shared_facts(capture)]
+        )
+        return
+    yield Facts([family_row(capture), *shared_facts(capture)])
+    pids = dict.fromkeys(each.pid for each in diagnosis.findings)
+    chosen = [each for pid in pids for each in capture.activity if each.pid == pid]
+    chosen += [
+        each
+        for each in capture.activity
+        if each.pid not in pids and (each.unseen or each.not_scanned or each.before_exec)
+    ]
+    for each in chosen[:_HEADERS_SHOWN]:
+        yield Facts(process_facts(capture, each, is_brief=True), _heading(capture, each))
+
+
+def _heading(capture: HeapCapture, activity: HeapActivity) -> str:
+    part = f", before exec {activity.before_exec}" if activity.before_exec else ""
+    return f"{capture.run.process(activity.pid)}{part}"
+
+
+def _by_process(
+    capture: HeapCapture, diagnosis: Diagnosis, holders: Sequence[Holder], view: View
+) -> list[Section]:
+    """Lists each process's stacks one by one, whether or not they are part of a finding."""
     by_pid: dict[tuple[int, int | None], list[Holder]] = defaultdict(list)
     for holder in holders:
         by_pid[holder.pid, holder.before_exec].append(holder)
@@ -26,79 +65,24 @@ def heap_report(capture: HeapCapture, view: View) -> Report:
     activities = sorted(
         capture.activity, key=lambda each: order.get((each.pid, each.before_exec), len(order))
     )
-
-    sections: list[Section] = []
-    is_single = len(activities) == 1
+    sections: list[Section] = [
+        Paragraph(finding_sentences(each, capture.run)) for each in diagnosis.findings[1:_TOLD]
+    ]
+    is_single, is_judged = len(activities) == 1, diagnosis.is_judged
     if not is_single:
         sections.append(Facts(shared_facts(capture)))
     for activity in activities:
-        own = by_pid[activity.pid, activity.before_exec]
-        rows = process_facts(capture, activity, own)
-        part = f", before exec {activity.before_exec}" if activity.before_exec else ""
+        own, rows = by_pid[activity.pid, activity.before_exec], process_facts(capture, activity)
         if is_single:
             sections.append(Facts([*rows, *shared_facts(capture)]))
         else:
-            sections.append(Facts(rows, f"{capture.run.process(activity.pid)}{part}"))
-        sections += holder_entries([each for each in own if each.source != Source.MMAP], view.top)
+            sections.append(Facts(rows, _heading(capture, activity)))
+        in_heap = [each for each in own if each.source != Source.MMAP]
+        sections += holder_entries(in_heap, view.top, is_judged=is_judged)
         if mappings := [each for each in own if each.source == Source.MMAP]:
             sections.append(
                 Paragraph("Anonymous mappings, apart from the heap, by what is resident:")
             )
-            sections += holder_entries(mappings, min(view.top, max(_MAPPINGS_SHOWN, view.top // 3)))
-    return Report(verdict(capture, holders), sections, advice(capture, holders))
-
-
-def holder_entries(holders: Sequence[Holder], top: int) -> list[Section]:
-    sections: list[Section] = [_entry(rank, holder) for rank, holder in enumerate(holders[:top], 1)]
-    if rest := holders[top:]:
-        left_out = f"{counted(len(rest), 'smaller stack')} with {amount(rest)}"
-        sections.append(Paragraph(f"{left_out} not shown: raise --top to see more."))
+            top = min(view.top, max(_MAPPINGS_SHOWN, view.top // 3))
+            sections += holder_entries(mappings, top, is_judged=is_judged)
     return sections
-
-
-def _entry(rank: int, holder: Holder) -> RankedStack:
-    frames, caller = holder.stack.frames, caller_index(holder.stack)
-    title = f"{holder.verdict.upper()}  {amount([holder])}"
-    if holder.lost_count:
-        title = f"LOST  {blocks(holder.lost_bytes or 0, holder.lost_count)}"
-    if frames:
-        title += f" from {caller_of(holder)}"
-    if through := frame_name(frames[caller - 1], 40) if caller else _function(holder.allocated_by):
-        title += f", by {through}"
-    listed = [
-        f"block {block.address:#x}: {counted(block.size, 'byte')}, {block.age:.1f} s old"
-        for block in holder.blocks
-    ]
-    return RankedStack(rank, title, " ".join(_details(holder)), holder.stack, listed)
-
-
-def _function(symbol: str | None) -> str | None:
-    return "operator new" if symbol and symbol.startswith(("_Znw", "_Zna")) else symbol
-
-
-def _details(holder: Holder) -> list[str]:
-    details = []
-    if holder.error_bytes is not None:
-        details.append(f"Sampled: an estimate, give or take {format_size(holder.error_bytes)}.")
-    if holder.before_exec:
-        details.append("An exec freed it.")
-    if holder.growth_bytes:
-        details.append(f"{format_change(holder.growth_bytes)} during the trace.")
-    if holder.resident_bytes is not None:
-        details.append(f"{format_size(holder.resident_bytes)} of it is resident.")
-    if holder.indirect_bytes:
-        details.append(
-            f"{format_size(holder.indirect_bytes)} of it is lost only with other lost blocks."
-        )
-    if holder.unproven_count:
-        unproven = blocks(holder.unproven_bytes, holder.unproven_count)
-        details.append(f"No pointer was found to {unproven}.")
-    if holder.bytes_per_hour:
-        details.append(f"It grows by {format_size(holder.bytes_per_hour)} an hour.")
-    root = holder.held_by and describe_root(holder.held_by)
-    if holder.lost_count and holder.lost_count < holder.count:
-        kept = blocks(holder.bytes - (holder.lost_bytes or 0), holder.count - holder.lost_count)
-        details.append(f"Another {kept} is kept{f' by {root}' if root else ''}.")
-    elif root:
-        details.append(f"Kept by {root}.")
-    return details

@@ -1,164 +1,183 @@
-"""The first and the last sentence of a heap report. Both take the holders in their ranked order."""
+"""The opening of a report of `leaks`, and its next step."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from tracer.analysis.trend import LEAST_SECONDS_FOR_VERDICT
+from tracer.analysis.diagnosis import Diagnosis
+from tracer.analysis.finding import Cause
 from tracer.capture.model.caveats import Caveat, CaveatKind
-from tracer.capture.model.heap import HeapCapture, Holder, Source, Verdict
+from tracer.capture.model.heap import HeapCapture, Holder, Source
 from tracer.render.caveat_words import describe_caveat
+from tracer.render.diagnosis_text import busy_children, findings_opening, rise_without_finding
+from tracer.render.finding_words import finding_advice
 from tracer.render.heap_facts import amount, blocks, caller_of
 from tracer.render.run_facts import endings, subject_of
-from tracer.render.words import describe_root
+from tracer.render.stack_text import describe_frame
 from tracer.units import counted, format_duration, format_size
 
 
-def verdict(capture: HeapCapture, holders: Sequence[Holder]) -> str:
-    problems = [
-        f"The Go heap of {capture.run.process(each.pid)} cannot be read, because "
-        f"{describe_caveat(each.go_problem)}. "
-        "What follows is its C heap alone."
-        for each in capture.activity
-        if each.go_problem
-    ]
-    if capture.overloaded:
-        span = format_duration(capture.run.duration)
-        problems.insert(
-            0, f"Tracing was cut short after {span}, because it slowed the target down too much."
+def verdict(capture: HeapCapture, diagnosis: Diagnosis) -> str:
+    """A finding comes first. With none, what limits the report does, since it may hide one."""
+    run, limits = capture.run, list(_limits(capture))
+    children = busy_children(run)
+    if diagnosis.findings:
+        is_lower_bound = any(each.scan and each.scan.is_lower_bound for each in capture.activity)
+        sentences = findings_opening(diagnosis, run, is_lower_bound=is_lower_bound)
+        if not any(each.cause == Cause.LOST for each in diagnosis.findings):
+            sentences += _about_loss(capture, "")
+        sentences += filter(None, (*limits, children))
+    else:
+        # A process's name keeps its case.
+        calm = re.sub(
+            r"^the (?=\d+ processes)", "The ", " ".join(filter(None, _calm(capture, diagnosis)))
         )
-    if any(each.not_scanned == Caveat(CaveatKind.SCAN_INTERRUPTED) for each in capture.activity):
-        problems.append("The scan for lost memory was interrupted.")
-    if unseen := [reason for each in capture.activity for reason in each.unseen]:
-        problems.append(f"This report is incomplete, because {describe_caveat(unseen[0])}.")
-    findings = _findings(capture, holders)
-    # A process's name keeps its case.
-    findings = re.sub(r"^the (?=\d+ processes)", "The ", findings)
-    sentences = [*problems, findings, *endings(capture.run)]
+        sentences = list(filter(None, (children, *limits, calm)))
+    if capture.overloaded:
+        rest = ", and went on without probes" * _has_accounts(capture)
+        sentences.append(
+            f"Tracing was cut short, because it slowed the target down too much{rest}."
+        )
+    sentences += endings(run)
+    holders = capture.holders
     if freed := [each for each in holders if each.before_exec and each.source != Source.MMAP]:
-        who = capture.run.process(freed[0].pid) if len(capture.run.processes) > 1 else "It"
+        who = run.process(freed[0].pid) if len(run.processes) > 1 else "It"
         sentences.append(
             f"{who} called exec, which freed {amount(freed)}. The report covers those too."
         )
     if any(each.error_bytes is not None for each in holders):
         sentences.append("The figures are sampled estimates.")
-    if children := sum(each.untraced_children for each in capture.activity):
-        sentences.append(
-            f"That leaves out {counted(children, 'child', 'children')}: -f traces those."
-        )
+    if count := sum(each.untraced_children for each in capture.activity) * (not children):
+        sentences.append(f"That leaves out {counted(count, 'child', 'children')}: -f traces those.")
     return " ".join(sentences)
 
 
-def _findings(capture: HeapCapture, holders: Sequence[Holder]) -> str:
-    subject, span = subject_of(capture.run), format_duration(capture.run.duration)
-    young = sum(each.young_lost_count for each in capture.activity)
-    young_loss = (
-        f"{subject} lost {'at least ' * bool(capture.sample)}{counted(young, 'block')} in the "
-        f"last {format_duration(capture.older)} of the trace, which --older leaves out."
-    )
-    if young and not holders:
-        return young_loss
-    if not holders:
-        if not capture.run.host.name:
-            return f"{subject} has nothing in use."
-        if not any(each.allocations for each in capture.activity):
-            if capture.unlisted_children:
-                children = counted(capture.unlisted_children, "child", "children")
-                return f"{subject} allocated nothing in {span}, and {children} ended with no loss."
-            return f"Saw no allocation by {subject} in {span}, so this says nothing about leaks."
-        return f"Nothing that {subject} allocated in {span} is still held{_but_for(capture)}."
+def _has_accounts(capture: HeapCapture) -> bool:
+    return any(each.account for each in capture.activity)
 
-    heap = [each for each in holders if each.source != Source.MMAP] or holders
-    lost = [each for each in holders if each.lost_count]
-    growing = [each for each in holders if each.verdict == Verdict.GROWING]
-    is_lower_bound = any(each.scan and each.scan.is_lower_bound for each in capture.activity)
-    sentences = []
-    if lost:
-        least = "at least " * is_lower_bound
-        total = blocks(sum(e.lost_bytes or 0 for e in lost), sum(e.lost_count or 0 for e in lost))
-        rate = _rate(lost, " That grows by {} an hour.")
-        sentences.append(
-            f"{subject} lost {least}{total} in {span}, {_whence(capture, lost)}.{rate}"
-        )
-    elif unproven := [each for each in holders if each.unproven_count]:
+
+def _limits(capture: HeapCapture) -> Iterator[str]:
+    for each in capture.activity:
+        if each.go_problem:
+            yield (
+                f"The Go heap of {capture.run.process(each.pid)} cannot be read, because "
+                f"{describe_caveat(each.go_problem)}. The stacks are those of its C heap alone."
+            )
+    if any(each.not_scanned == Caveat(CaveatKind.SCAN_INTERRUPTED) for each in capture.activity):
+        yield "The scan for lost memory was interrupted."
+    if unseen := [reason for each in capture.activity for reason in each.unseen]:
+        yield f"This report is incomplete, because {describe_caveat(unseen[0])}."
+
+
+def _about_loss(capture: HeapCapture, where: str) -> Iterator[str]:
+    """Tells what the scan says, when it has found no loss."""
+    subject, holders = subject_of(capture.run), capture.holders
+    if unproven := [each for each in holders if each.unproven_count]:
         total = blocks(
             sum(e.unproven_bytes for e in unproven), sum(e.unproven_count for e in unproven)
         )
-        doubts = (
-            describe_caveat(doubt)
-            for each in capture.activity
-            if each.scan
-            for doubt in each.scan.doubts
-        )
-        sentences.append(
+        scans = (each.scan for each in capture.activity if each.scan)
+        doubts = (describe_caveat(doubt) for each in scans for doubt in each.doubts)
+        yield (
             f"No pointer was found to {total} of {subject}, {_whence(capture, unproven)}. "
             f"They are not called lost, because {next(doubts, 'the scan was incomplete')}."
         )
-    elif young:
-        sentences.append(young_loss)
-    elif all(each.lost_count == 0 for each in heap):
-        is_unsure = is_lower_bound or any(each.unseen for each in capture.activity)
-        sentences.append(
-            f"Nothing is {'provably ' * is_unsure}lost in {subject}{_but_for_sizes(capture)}."
+    elif young := sum(each.young_lost_count for each in capture.activity):
+        yield (
+            f"{subject} lost {'at least ' * bool(capture.sample)}{counted(young, 'block')} in the "
+            f"last {format_duration(capture.older)} of the trace, which --older leaves out."
         )
-    if growing:
-        kept = "is kept, and " if growing[0].lost_count == 0 else ""
-        owner = "" if sentences else f" of {subject}"
-        rate = _rate(growing, " by {} an hour")
-        sentences.append(
-            f"{amount(growing)}{owner} {kept}keeps growing{rate}, {_whence(capture, growing)}."
-        )
-        steady = [each for each in heap if each.verdict == Verdict.STEADY]
-        if sum(each.bytes for each in steady) > sum(each.bytes for each in growing):
-            sentences.append(f"Another {amount(steady)} is steady.")
-    elif not lost and not capture.run.host.name:
-        sentences.append(f"{subject} has {amount(heap)} in use, {_whence(capture, heap)}.")
-    elif not lost:
-        is_short = capture.run.duration < LEAST_SECONDS_FOR_VERDICT
-        state = (
-            "; the trace is too short to tell whether that grows"
-            if is_short
-            else ", and that is steady"
-        )
-        sentences.append(
-            f"After {span}, {amount(heap)} is held{'' if sentences else f' by {subject}'}{state}."
-        )
-    return " ".join(sentences)
+    elif _is_scanned(capture):
+        is_unsure = any(e.unseen or (e.scan and e.scan.is_lower_bound) for e in capture.activity)
+        has_old = any(each.lost_count for each in capture.untraced)
+        what = "Nothing new" if has_old else "Nothing else" if capture.suppressed else "Nothing"
+        yield f"{what} is {'provably ' * is_unsure}lost{where}{_but_for_sizes(capture)}."
 
 
-def advice(capture: HeapCapture, holders: Sequence[Holder]) -> str:
+def _is_scanned(capture: HeapCapture) -> bool:
     if capture.overloaded:
-        return (
-            "use --fast, which samples and costs almost nothing, or accept the cost with "
-            "--max-overhead off."
+        return all(each.scan and not each.scan.doubts for each in capture.activity)
+    heap = [each for each in capture.holders if each.source != Source.MMAP]
+    return bool(heap) and all(each.lost_count == 0 for each in heap)
+
+
+def _calm(capture: HeapCapture, diagnosis: Diagnosis) -> Iterator[str]:
+    """Yields the sentences of a report with no finding."""
+    run, holders = capture.run, capture.holders
+    subject, span = subject_of(run), format_duration(run.duration)
+    heap = [each for each in holders if each.source != Source.MMAP] or holders
+    if not run.host.name:
+        yield (
+            f"{subject} has {amount(heap)} in use, {_whence(capture, heap)}."
+            if heap
+            else f"{subject} has nothing in use."
         )
+        return
+    rise, slight = rise_without_finding(diagnosis, run), diagnosis.slight
+    if not rise and slight and slight[0].caller:
+        rise = (
+            f"{run.process(slight[0].pid)} kept {format_size(slight[0].bytes)} more in {span}, "
+            f"from {describe_frame(slight[0].caller)}, which is too little to matter."
+        )
+    loss = list(_about_loss(capture, "" if rise else f" in {subject}"))
+    has_doubt = any(each.unproven_count for each in holders)
+    if rise:
+        yield from (*loss, rise) if has_doubt else (rise, *loss)
+    elif capture.overloaded:
+        yield f"{subject} did not grow in {span}." if _has_accounts(capture) else ""
+        yield from loss
+    elif holders:
+        yield from loss
+        owner = "" if loss else f" by {subject}"
+        yield f"After {span}, {amount(heap)} is held{owner}{_state(diagnosis, heap)}."
+    elif any(each.young_lost_count for each in capture.activity):
+        yield from loss
+    elif any(each.allocations for each in capture.activity):
+        yield f"Nothing that {subject} allocated in {span} is still held{_but_for(capture)}."
+    elif capture.unlisted_children:
+        children = counted(capture.unlisted_children, "child", "children")
+        yield f"{subject} allocated nothing in {span}, and {children} ended with no loss."
+    else:
+        yield f"Saw no allocation by {subject} in {span}, so this says nothing about leaks."
+
+
+def _state(diagnosis: Diagnosis, heap: Sequence[Holder]) -> str:
+    if not diagnosis.is_judged:
+        return "; the trace is too short to tell whether that grows"
+    if 2 * sum(each.replaced_bytes for each in heap) > sum(each.bytes for each in heap):
+        return ", in place of older blocks: it frees as much as it allocates, and is steady"
+    has_grown = any(each.account and each.account.private for each in diagnosis.subjects)
+    return ", and that does not keep growing" if has_grown else ", and that is steady"
+
+
+def advice(capture: HeapCapture, diagnosis: Diagnosis) -> str:
     if unread := next((each for each in capture.activity if each.go_problem), None):
         return f"sudo memtrace rss --stacks -p {unread.pid}, which works without Go's profile."
-    is_lost = any(each.lost_count for each in holders)
-    if not is_lost and (blind := next((each for each in capture.activity if each.unseen), None)):
+    if diagnosis.findings:
+        return finding_advice(diagnosis.findings[0], is_traced=True)
+    if busy_children(capture.run):
+        return "trace again with -f."
+    if capture.overloaded:
+        return (
+            "if it grows all the same, trace for longer with --fast, which samples and costs "
+            "almost nothing."
+        )
+    if blind := next((each for each in capture.activity if each.unseen), None):
         return (
             f"sudo memtrace rss --stacks -p {blind.pid}, which sees any allocator. If the program "
             "has a pool of its own, name it with --alloc-fn and --free-fn."
         )
-    if not is_lost and (unproven := next((each for each in holders if each.unproven_count), None)):
+    if unproven := next((each for each in capture.holders if each.unproven_count), None):
         return f"check in the source whether what {caller_of(unproven)} allocates is ever freed."
-    if not is_lost and any(each.young_lost_count for each in capture.activity):
+    if any(each.young_lost_count for each in capture.activity):
         return "trace again with --older 0, to see where they are from."
-    if not holders:
-        if any(each.allocations for each in capture.activity):
-            return "trace for longer, while the process does the work that makes it grow."
-        return (
-            "trace while the process is doing work. If it has a pool of its own, give --alloc-fn."
-        )
-    first = next((each for each in holders if each.verdict != Verdict.STEADY), None)
-    if not first:
+    if capture.holders:
         return (
             "if it grows all the same, trace for longer, or compare two captures (-w) with "
             "`memtrace diff`."
         )
-    if first.lost_count:
-        return f"free what {caller_of(first)} allocates: no pointer to it is left."
-    holder = f" It is kept by {describe_root(first.held_by)}." if first.held_by else ""
-    return f"find out why what {caller_of(first)} allocates is never released.{holder}"
+    if any(each.allocations for each in capture.activity):
+        return "trace for longer, while the process does the work that makes it grow."
+    return "trace while the process is doing work. If it has a pool of its own, give --alloc-fn."
 
 
 def _but_for(capture: HeapCapture) -> str:
@@ -174,12 +193,7 @@ def _but_for_sizes(capture: HeapCapture) -> str:
     return ", among blocks of the sizes that were traced" if is_limited else ""
 
 
-def _rate(holders: Sequence[Holder], template: str) -> str:
-    rate = sum(each.bytes_per_hour or 0 for each in holders)
-    return template.format(format_size(rate)) if rate else ""
-
-
 def _whence(capture: HeapCapture, holders: Sequence[Holder]) -> str:
-    first = holders[0]
+    first = max(holders, key=lambda each: each.unproven_bytes or each.weight)
     process = f" in {capture.run.process(first.pid)}" if len(capture.run.processes) > 1 else ""
     return f"{'from' if len(holders) == 1 else 'the most from'} {caller_of(first)}{process}"

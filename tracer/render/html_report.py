@@ -57,7 +57,7 @@ def html_census_diff(diff: CensusDiff, view: View) -> str:
 
 
 def _at_length(view: View) -> View:
-    return replace(view, top=max(view.top, _LEAST_STACKS_SHOWN), calls=False)
+    return replace(view, listed=max(view.top, _LEAST_STACKS_SHOWN), calls=False)
 
 
 def _diff_page(diff: Diff, sizes: Iterable[tuple[list[str], int, int]], report: Report) -> str:

@@ -1,17 +1,18 @@
 """The members that each kind of capture has in its JSON document."""
 
-from collections.abc import Iterable
 from dataclasses import asdict, replace
 from typing import Any
 
 from tracer.analysis.blame import implicated_module
+from tracer.analysis.diagnosis import diagnose
 from tracer.capture.model.children import Ancestry, Crash, Fault, ForksCapture, Spin, SpinsCapture
 from tracer.capture.model.heap import HeapActivity, HeapCapture, Holder, Source
-from tracer.capture.model.rss import RssCapture
+from tracer.capture.model.rss import Footprint, RssCapture
 from tracer.capture.model.run import Run
 from tracer.capture.model.stacks import Stack
 from tracer.capture.model.syscalls import Call, CallsCapture, DoubleClose
 from tracer.render.caveat_words import describe_caveat
+from tracer.render.findings_json import JsonEntry, Members, diagnosis_members, type_text
 from tracer.render.view import View, ranked
 from tracer.render.words import (
     FAULT_PLACES,
@@ -21,11 +22,6 @@ from tracer.render.words import (
     describe_root,
     describe_wait,
 )
-
-# Plain values, and the stacks that go beside them as lists of frames.
-JsonEntry = tuple[dict[str, Any], dict[str, Stack | None]]
-# Plain members, and the long lists that are written one entry at a time.
-Members = tuple[dict[str, Any], dict[str, Iterable[JsonEntry]]]
 
 
 def run_members(run: Run) -> dict[str, Any]:
@@ -47,7 +43,8 @@ def heap_members(capture: HeapCapture, view: View) -> Members:
         "suppressed": [asdict(each) for each in capture.suppressed],
     }
     peaks = (holder for each in capture.activity if each.peak for holder in each.peak.holders)
-    return plain, {
+    judged, findings = diagnosis_members(diagnose(capture))
+    return judged | plain, findings | {
         "stacks": map(holder_entry, ranked(capture.holders, view)),
         "peak_stacks": ((_pick(each, "pid", "bytes"), {"frames": each.stack}) for each in peaks),
     }
@@ -63,8 +60,10 @@ def spins_members(capture: SpinsCapture, view: View) -> Members:
 
 
 def rss_members(capture: RssCapture, view: View) -> Members:
-    footprints = [asdict(each) | {"verdict": each.verdict} for each in capture.footprints]
-    return {"footprints": footprints}, {"stacks": map(holder_entry, ranked(capture.holders, view))}
+    footprints = [_without_account(each) | {"verdict": each.verdict} for each in capture.footprints]
+    judged, findings = diagnosis_members(diagnose(capture))
+    stacks = map(holder_entry, ranked(capture.holders, view))
+    return judged | {"footprints": footprints}, findings | {"stacks": stacks}
 
 
 def calls_members(capture: CallsCapture, view: View) -> Members:
@@ -94,6 +93,10 @@ def holder_entry(holder: Holder) -> JsonEntry:
         "indirect_bytes": holder.indirect_bytes,
         "verdict": holder.verdict,
         "bytes_per_hour": holder.bytes_per_hour,
+        "is_growing": holder.keeps_more,
+        "lost_bytes_per_hour": holder.lost_per_hour,
+        "replaced_bytes": holder.replaced_bytes,
+        "type": type_text(holder.type),
         "held_by": holder.held_by and describe_root(holder.held_by),
         "sampled": holder.error_bytes is not None,
         "allocated_by": holder.allocated_by,
@@ -111,6 +114,12 @@ def holder_entry(holder: Holder) -> JsonEntry:
     if holder.blocks:
         fields["blocks"] = [asdict(block) for block in holder.blocks]
     return fields, {"frames": holder.stack}
+
+
+def _without_account(source: Footprint | HeapActivity) -> dict[str, Any]:
+    members = asdict(replace(source, account=None))
+    del members["account"]
+    return members
 
 
 def _pick(source: object, *names: str) -> dict[str, Any]:
@@ -176,7 +185,7 @@ def _double_close(close: DoubleClose) -> JsonEntry:
 
 def _activity(activity: HeapActivity) -> dict[str, Any]:
     peak, scan = activity.peak, activity.scan
-    members = asdict(replace(activity, peak=None))
+    members = _without_account(replace(activity, peak=None))
     del members["allocators"]
     return members | {
         "allocator": describe_allocators(activity.allocators),

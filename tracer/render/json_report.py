@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 from tracer.analysis.diff import Change, Diff
 from tracer.capture.model.run import Capture
 from tracer.capture.model.stacks import Frame
-from tracer.render.json_members import JsonEntry, holder_entry, run_members
+from tracer.render.diff_text import diff_verdict
+from tracer.render.findings_json import JsonEntry
+from tracer.render.json_members import holder_entry, run_members
 from tracer.render.renderers import renderer_of
 from tracer.render.view import View
 
@@ -29,8 +31,12 @@ class _FrameTexts(dict[int, str]):
 
 def json_report(capture: Capture, view: View) -> Iterator[str]:
     """Yields the document in pieces: with many stacks it is far larger than the capture."""
-    plain, lists = renderer_of(capture).json(capture, view)
-    head = {"version": VERSION, "command": capture.command} | run_members(capture.run)
+    renderer = renderer_of(capture)
+    plain, lists = renderer.json(capture, view)
+    opening = renderer.report(capture, replace(view, calls=False)).opening
+    # In `syscalls`, the table of calls has that key.
+    key = "opening" if "summary" in plain else "summary"
+    head = {"version": VERSION, "command": capture.command, key: opening} | run_members(capture.run)
     return _document(head | plain, lists)
 
 
@@ -39,6 +45,7 @@ def json_diff(diff: Diff, more: dict[str, Any] | None = None) -> Iterator[str]:
     head = {
         "version": VERSION,
         "command": "diff",
+        "summary": diff_verdict(diff, diff.by_caller()),
         "duration": diff.new.duration,
         "processes": new["processes"],
         "dropped": asdict(diff.old.dropped + diff.new.dropped),

@@ -15,9 +15,9 @@ from tracer.render.census_json import census_members, census_profile
 from tracer.render.census_text import census_report
 from tracer.render.chart import Line, heap_lines, rss_lines
 from tracer.render.crash_text import forks_news, forks_report
+from tracer.render.findings_json import Members
 from tracer.render.heap_text import heap_report
 from tracer.render.json_members import (
-    Members,
     calls_members,
     forks_members,
     heap_members,

@@ -1,12 +1,21 @@
 """The table and the report of `rss`, as text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from tracer.analysis.diagnosis import Diagnosis, diagnose
 from tracer.analysis.trend import LEAST_SECONDS_FOR_VERDICT
+from tracer.capture.model.heap import Verdict
 from tracer.capture.model.processes import Ending
-from tracer.capture.model.rss import Footprint, MemoryKind, Part, RssCapture
+from tracer.capture.model.rss import Footprint, Part, RssCapture
+from tracer.render.diagnosis_text import (
+    busy_children,
+    evidence,
+    findings_opening,
+    rise_without_finding,
+)
+from tracer.render.finding_words import finding_advice
 from tracer.render.heap_facts import caller_of
-from tracer.render.heap_text import holder_entries
+from tracer.render.holder_text import holder_entries
 from tracer.render.run_facts import endings, run_facts, subject_of
 from tracer.render.sections import Facts, Paragraph, Report, Section, Table
 from tracer.render.text import clip, join_words
@@ -23,7 +32,7 @@ _ENDINGS_LISTED = 20
 
 
 def rss_report(capture: RssCapture, view: View) -> Report:
-    footprints = _ordered(capture.footprints)
+    footprints, diagnosis = _ordered(capture.footprints), diagnose(capture)
     growing = [each for each in footprints if each.is_growing]
     ended = [
         f"{each} {describe_ending(each.ending)}"
@@ -34,9 +43,9 @@ def rss_report(capture: RssCapture, view: View) -> Report:
     rows += [row for each in footprints for row in _restarts(each)]
     rows += [("Ended", each) for each in ended[:_ENDINGS_LISTED]]
     rows += run_facts(capture.run)[not capture.has_stacks :]
-    opening = " ".join([_verdict(capture, footprints, growing), *endings(capture.run)])
-    sections = [rss_table(capture), Facts(rows), *_stacks(capture, view)]
-    return Report(opening, sections, _advice(capture, growing, view))
+    opening = " ".join([*_verdict(capture, diagnosis), *endings(capture.run)])
+    sections = [rss_table(capture), Facts(rows), *_stacks(capture, diagnosis, view)]
+    return Report(opening, sections, _advice(capture, diagnosis, view))
 
 
 def rss_table(capture: RssCapture) -> Table:
@@ -46,7 +55,7 @@ def rss_table(capture: RssCapture) -> Table:
         rate = format_change(each.bytes_per_hour) if each.bytes_per_hour else ""
         sizes = (format_size(each.rss[0]), format_size(each.rss[-1]))
         ending = "exited" if each.has_exited else "exec'd" if each.has_execed else None
-        verdict = ending if ending and not each.is_growing else each.verdict.value
+        verdict = each.verdict.value if each.is_growing else ending or _calm_verdict(each)
         rows.append(
             (
                 clip(each.name, 17),
@@ -84,27 +93,35 @@ def _sparkline(sizes: Sequence[int]) -> str:
     return "".join(_BARS[round((size - low) / span * (len(_BARS) - 1))] for size in picked)
 
 
-def _verdict(
-    capture: RssCapture, footprints: Sequence[Footprint], growing: Sequence[Footprint]
-) -> str:
-    span = format_duration(capture.run.duration)
-    if not growing:
-        if capture.run.duration < LEAST_SECONDS_FOR_VERDICT:
-            return f"{span} is too short to tell whether anything grows."
-        return f"Nothing keeps growing in {subject_of(capture.run)}, over {span}."
-    first, kind = growing[0], _largest(growing[0].kinds)
-    rate = f" by {format_size(first.bytes_per_hour)} an hour" if first.bytes_per_hour else ""
-    text = (
-        f"{first.name} ({first.pid}) grows{rate}{f', in {kind.kind} memory' if kind else ''}, "
-        f"over {span}."
-    )
-    if first.has_execed:
-        text += f" That was until it called exec, after {format_duration(first.times[-1])}."
-    if len(growing) > 1:
-        text += f" So {'does' if len(growing) == 2 else 'do'} {counted(len(growing) - 1, 'other')}."
-    if steady := len({each.pid for each in footprints} - {each.pid for each in growing}):
-        text += f" {counted(steady, 'process is', 'processes are')} steady."
-    return text
+def _calm_verdict(footprint: Footprint) -> str:
+    if footprint.account and footprint.account.private:
+        return "grew"
+    is_judged = footprint.times[-1] - footprint.times[0] >= LEAST_SECONDS_FOR_VERDICT
+    return footprint.verdict.value * is_judged
+
+
+def _verdict(capture: RssCapture, diagnosis: Diagnosis) -> Iterator[str]:
+    run, span = capture.run, format_duration(capture.run.duration)
+    children = busy_children(run)
+    if not diagnosis.findings:
+        yield from filter(None, [children])
+        if rise := rise_without_finding(diagnosis, run):
+            yield rise
+        elif not diagnosis.is_judged:
+            yield f"{span} is too short to tell whether anything grows."
+        else:
+            who = subject_of(run) + " itself" * bool(children)
+            yield f"Nothing keeps growing in {who}, over {span}."
+        return
+    yield from findings_opening(diagnosis, run)
+    for each in capture.footprints:
+        if each.has_execed and each.is_growing and each.pid == diagnosis.findings[0].pid:
+            yield f"That was until it called exec, after {format_duration(each.times[-1])}."
+    at_fault = {pid for each in diagnosis.findings for pid in (each.pid, *each.other_pids)}
+    calm = {each.pid for each in capture.footprints if _calm_verdict(each) == Verdict.STEADY}
+    if steady := len(calm - at_fault):
+        yield f"{counted(steady, 'process is', 'processes are')} steady."
+    yield from filter(None, [children])
 
 
 def _details(footprint: Footprint) -> list[tuple[str, str]]:
@@ -122,9 +139,9 @@ def _restarts(footprint: Footprint) -> list[tuple[str, str]]:
     return [("Restarted", text)] if earlier else []
 
 
-def _stacks(capture: RssCapture, view: View) -> list[Section]:
+def _stacks(capture: RssCapture, diagnosis: Diagnosis, view: View) -> list[Section]:
     if not capture.has_stacks:
-        return []
+        return list(evidence(diagnosis, capture.run, (), view))
     explained = sum(holder.bytes for holder in capture.holders)
     growth = sum(each.rss[-1] - each.rss[0] for each in capture.footprints)
     is_over = any(each.has_exited for each in capture.footprints)
@@ -135,26 +152,23 @@ def _stacks(capture: RssCapture, view: View) -> list[Section]:
         f"while RSS changed by {format_change(growth)}. Whoever touches a page first need not be "
         "who allocated it, or who keeps it."
     )
-    return [Paragraph(intro), *holder_entries(ranked(capture.holders, view), view.top)]
+    holders = ranked(capture.holders, view)
+    if view.listed:
+        return [Paragraph(intro), *holder_entries(holders, view.top, is_judged=diagnosis.is_judged)]
+    return [Paragraph(intro), *evidence(diagnosis, capture.run, holders, view)]
 
 
-def _advice(capture: RssCapture, growing: Sequence[Footprint], view: View) -> str:
+def _advice(capture: RssCapture, diagnosis: Diagnosis, view: View) -> str:
+    if diagnosis.findings:
+        return finding_advice(diagnosis.findings[0], is_traced=False)
+    if busy_children(capture.run):
+        return "run it again with -f."
     if capture.holders:
         return (
             f"look at {caller_of(ranked(capture.holders, view)[0])}. `memtrace leaks` tells "
             "whether memory is lost."
         )
-    if not growing:
-        largest = max(capture.footprints, key=lambda each: each.rss[-1] - each.rss[0], default=None)
-        command = (
-            f" (then: sudo memtrace leaks -p {largest.pid})"
-            if largest and not largest.has_exited
-            else ""
-        )
-        return (
-            f"slow growth takes hours to show, so run it again with -d 18h -w rss.mtrace{command}"
-        )
-    kind, pid = _largest(growing[0].kinds), growing[0].pid
-    if kind and kind.kind in (MemoryKind.FILE, MemoryKind.SHARED, MemoryKind.STACK):
-        return f"sudo memtrace rss --stacks -p {pid}"
-    return f"sudo memtrace leaks -p {pid}"
+    largest = max(capture.footprints, key=lambda each: each.rss[-1] - each.rss[0], default=None)
+    is_there = largest and not largest.has_exited
+    command = f" (then: sudo memtrace leaks -p {largest.pid})" if largest and is_there else ""
+    return f"slow growth takes hours to show, so run it again with -d 18h -w rss.mtrace{command}"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tracer.capture.model.heap import Holder, Source, Verdict
 
+_TOP = 10
 _VERDICTS = list(Verdict)
 
 
@@ -12,13 +13,18 @@ _VERDICTS = list(Verdict)
 class View:
     """The options that shape a report."""
 
-    top: int = 10
+    # How many stacks the user has asked for. Else a report has those that its findings need.
+    listed: int | None = None
     sort: str = "size"
     # For `syscalls`: whether to show the table of calls, and the calls themselves.
     summary: bool = False
     calls: bool = False
     # Whether there is a capture file, which the reader may pass on.
     is_saved: bool = False
+
+    @property
+    def top(self) -> int:
+        return self.listed or _TOP
 
 
 def ranked(holders: Iterable[Holder], view: View) -> list[Holder]:

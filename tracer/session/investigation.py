@@ -15,6 +15,8 @@ class Investigation(abc.ABC):
 
     # Whether a process that starts later, under a name given with -n, is traced too.
     picks_up_restarts = False
+    # Whether the targets' running children are handed to it with -f, and else are only counted.
+    minds_children = False
 
     def __init__(self) -> None:
         # Descriptors that become readable when `poll` has work.
@@ -57,10 +59,6 @@ class Investigation(abc.ABC):
     @abc.abstractmethod
     def status(self) -> str:
         """A few words for the live status line."""
-
-    def is_finished(self) -> bool:
-        """Returns whether it has nothing more to record, so that the trace should end early."""
-        return False
 
     def has_news(self) -> bool:
         return False

@@ -60,6 +60,7 @@ class Trace:
         self._targets.hand_to(self._investigation)
         with self._signals() as signal_fd:
             subject = self._investigation.start()
+            self._targets.watch_children(self._investigation)
             self._started, self._clock = time.time(), time.monotonic()
             self._announce(subject, duration)
             if launch := self._targets.launch:
@@ -67,6 +68,7 @@ class Trace:
                 launch.release()
             self._loop(signal_fd, duration or float("inf"), periodic)
             self._display.show_status("")
+            self._targets.watch_children(self._investigation, is_last=True)
             run = self._run()
             self._investigation.stop()
             self._pass_on_news()
@@ -74,26 +76,26 @@ class Trace:
 
     def _loop(self, signal_fd: int, duration: float, periodic: list[Periodic]) -> None:
         investigation, targets = self._investigation, self._targets
-        awaits_names = investigation.picks_up_restarts and bool(targets.selection.names)
+        awaits_more = targets.awaits_more(investigation)
         for each in periodic:
             each.due = each.seconds
-        next_status, next_rescan = 0.0, _RESCAN_SECONDS
+        next_status, next_rescan = 0.0, _TICK_SECONDS
         while True:
             running = targets.running()
             investigation.poll(self._elapsed())
             self._pass_on_news()
             if (
                 self._progress.has_signal
-                or investigation.is_finished()
                 or self._listener.has_gone()
                 or self._elapsed() >= duration
             ):
                 return
-            if not (running or awaits_names or investigation.has_descendants()):
+            if not (running or awaits_more or investigation.has_descendants()):
                 return
 
-            if awaits_names and self._elapsed() >= next_rescan:
-                targets.rescan(investigation)
+            targets.watch_children(investigation)
+            if self._elapsed() >= next_rescan:
+                targets.add_new(investigation)
                 next_rescan = self._elapsed() + _RESCAN_SECONDS
             for each in periodic:
                 if self._elapsed() >= each.due:
@@ -123,7 +125,9 @@ class Trace:
 
     def _run(self) -> Run:
         processes, notes = self._targets.describe(self._investigation), tuple(self._targets.notes)
-        return Run(self._started, self._elapsed(), this_host(), processes, notes=notes)
+        seconds = self._elapsed()
+        gaps = self._targets.gaps(seconds)
+        return Run(self._started, seconds, this_host(), processes, notes=notes, gaps=gaps)
 
     def _announce(self, subject: str, duration: float | None) -> None:
         names = [str(process) for process in self._targets.describe(self._investigation)]

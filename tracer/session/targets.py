@@ -6,16 +6,25 @@ import select
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from tracer.capture.model.caveats import Caveat, CaveatKind
 from tracer.capture.model.processes import Ending, ProcessInfo
 from tracer.errors import MemtraceError, is_out_of_descriptors
 from tracer.process.proc.process import Process, all_pids
-from tracer.process.proc.selection import find_by_name, find_by_pid, require_by_name
+from tracer.process.proc.selection import (
+    family_of,
+    find_by_name,
+    find_by_pid,
+    find_in_cgroups,
+    require_by_name,
+    require_in_cgroups,
+)
 from tracer.process.ptrace.launch import Launch
 from tracer.recording.notes import Notes
 from tracer.render.caveat_words import describe_caveat
 from tracer.render.words import describe_ending
+from tracer.session.children import LeftOutChildren
 from tracer.session.investigation import Investigation
 
 _WAIT_POLL_SECONDS = 0.05
@@ -27,7 +36,7 @@ _EXEC_SECONDS, _RETRY_SECONDS = 3, 0.002
 
 @dataclass(frozen=True)
 class Selection:
-    """How the user chose the targets: by pid, by name, or as a command to launch."""
+    """How the user chose the targets: by pid, by name, by cgroup, or as a command to launch."""
 
     pids: tuple[int, ...] = ()
     names: tuple[str, ...] = ()
@@ -37,6 +46,9 @@ class Selection:
     found: tuple[Process, ...] = ()
     # Standard output is reserved for memtrace's own JSON.
     command_output_to_stderr: bool = False
+    cgroups: tuple[Path, ...] = ()
+    # Whether their descendants are targets too.
+    follow: bool = False
 
 
 class Targets:
@@ -50,6 +62,8 @@ class Targets:
         limit = _raise_descriptor_limit()
         self._by_pid = [find_by_pid(pid) for pid in selection.pids]
         self._by_name = [] if selection.wait else require_by_name(selection.names)
+        self._in_cgroups = require_in_cgroups(selection.cgroups)
+        self._left_out = LeftOutChildren()
         self.launch: Launch | None = None
         if selection.command:
             to_stderr = selection.command_output_to_stderr
@@ -69,20 +83,43 @@ class Targets:
         if self.launch:
             self._add(investigation, self.launch.process)
         self._add_named(investigation, list(self.selection.found))
-        refusal = self._add_named(investigation, self._by_name)
+        refusal = self._add_named(investigation, [*self._by_name, *self._in_cgroups])
         if refusal and not self._traced:
             raise refusal
         if self.selection.wait and self.selection.names and not self.rescan(investigation):
             self._say(f"Waiting for a process named {' or '.join(self.selection.names)}.")
             while not self.rescan(investigation):
                 time.sleep(_WAIT_POLL_SECONDS)
+        self._add_family(investigation)
+
+    def awaits_more(self, investigation: Investigation) -> bool:
+        """Whether a target may yet start, after all the others have ended."""
+        selection = self.selection
+        return bool(selection.cgroups or (investigation.picks_up_restarts and selection.names))
+
+    def add_new(self, investigation: Investigation) -> None:
+        """Adds the targets that have started since the last call."""
+        if investigation.picks_up_restarts and self.selection.names:
+            self.rescan(investigation)
+        if self.selection.cgroups:
+            known = {each.pid for each in (*self.running(), *self._refused)}
+            self._add_named(
+                investigation, find_in_cgroups(self.selection.cgroups, known), is_quiet=True
+            )
+        if investigation.picks_up_restarts:
+            self._add_family(investigation)
+        self._forget_exited()
+
+    def watch_children(self, investigation: Investigation, *, is_last: bool = False) -> None:
+        if investigation.minds_children and not self.selection.follow:
+            self._left_out.poll(self.running(), is_last=is_last)
+
+    def gaps(self, seconds: float) -> tuple[Caveat, ...]:
+        return tuple(self._left_out.gaps(seconds, self.launch.process if self.launch else None))
 
     def rescan(self, investigation: Investigation) -> bool:
         """Adds the processes that have the names now. Returns whether there was a new one."""
-        self._refused = [process for process in self._refused if not process.has_exited]
         running = self.running()
-        for process in [each for each in self._traced if each not in self._running][:-_MAX_EXITED]:
-            del self._traced[process]
         # A process gets its name at an exec, which is nearly always just after its fork.
         now = time.monotonic()
         self._first_seen = {pid: self._first_seen.get(pid, now) for pid in all_pids()}
@@ -120,12 +157,24 @@ class Targets:
         if self.launch and not self.launch.finish():
             self._say(f"{self.launch.process} did not end on SIGTERM, and is still running.")
 
+    def _forget_exited(self) -> None:
+        self._refused = [process for process in self._refused if not process.has_exited]
+        for process in [each for each in self._traced if each not in self._running][:-_MAX_EXITED]:
+            del self._traced[process]
+
+    def _add_family(self, investigation: Investigation) -> None:
+        if self.selection.follow and investigation.minds_children:
+            known = {each.pid for each in (*self.running(), *self._refused)}
+            family = [each for each in family_of(self.running()) if each.pid not in known]
+            self._add_named(investigation, family, is_quiet=True)
+
     def _add_named(
-        self, investigation: Investigation, processes: list[Process]
+        self, investigation: Investigation, processes: list[Process], *, is_quiet: bool = False
     ) -> MemtraceError | None:
         """Adds the processes that match a name, and returns the error of one that was refused.
 
-        One match that cannot be traced does not spoil the others.
+        One match that cannot be traced does not spoil the others. With `is_quiet`, one that has
+        just ended is no news.
         """
         refusal = None
         # A parent comes before the children that share its name.
@@ -134,6 +183,8 @@ class Targets:
                 if not investigation.is_descendant(process):
                     self._add(investigation, process)
             except MemtraceError as error:
+                if is_quiet and process.has_exited:
+                    continue
                 refusal = error
                 self._refused.append(process)
                 self.notes.add(note := Caveat(CaveatKind.NOT_TRACED, name=error.cause))

@@ -22,6 +22,7 @@ class CaveatKind(Choice):
     PROBES_MOVED = enum.auto()
     HAS_LEAK_SANITIZER = enum.auto()
     STOPPED_EARLY = enum.auto()
+    FAULTS_NOT_TRACED = enum.auto()
     CHILDREN_NOT_LISTED = enum.auto()
     NOT_ELF = enum.auto()
     DAMAGED_DEBUG_INFO = enum.auto()
@@ -42,6 +43,7 @@ class CaveatKind(Choice):
     CHILDREN_NOT_FOLLOWED = enum.auto()
     CHILDREN_NOT_WATCHED = enum.auto()
     UNTRACED_CHILDREN = enum.auto()
+    BUSY_CHILDREN = enum.auto()
     NO_ALLOCATION = enum.auto()
     NOT_READ = enum.auto()
 

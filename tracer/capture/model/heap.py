@@ -4,6 +4,8 @@ import enum
 from dataclasses import dataclass
 from typing import ClassVar
 
+from tracer.capture.model.account import AccountChange
+from tracer.capture.model.block_types import BlockType
 from tracer.capture.model.caveats import Caveat
 from tracer.capture.model.choice import Choice
 from tracer.capture.model.run import Capture
@@ -11,12 +13,13 @@ from tracer.capture.model.stacks import Stack
 
 
 class Source(Choice):
-    """How a holder's memory was seen: as blocks, as mappings, in Go's profile or as pages."""
+    """How a holder's memory was seen: by probes, in Go's profile, as pages or by a census."""
 
     HEAP = enum.auto()
     MMAP = enum.auto()
     GO = enum.auto()
     FAULTS = enum.auto()
+    CENSUS = enum.auto()
 
 
 class Verdict(Choice):
@@ -113,14 +116,15 @@ class Holder:
     lost_count: int | None = None
     indirect_bytes: int | None = None
     held_by: Root | None = None
+    # These two are about all that it holds, lost or kept. A rate needs a trace that is long enough.
     is_growing: bool = False
-    # Only if the trace was long enough to tell.
     bytes_per_hour: int | None = None
     # For a mapping: how much of it is in memory or swap.
     resident_bytes: int | None = None
     # For a sampled figure: the standard error of `bytes`.
     error_bytes: int | None = None
-    # For a Go heap, which is seen whole: how much of `bytes` came during the trace.
+    # For a Go heap, which is seen whole: how much of `bytes` came during the trace. For pages:
+    # how much of `bytes` is private.
     growth_bytes: int | None = None
     blocks: tuple[Block, ...] = ()
     # If an exec freed it: which of the process's execs during the trace, from 1.
@@ -128,6 +132,28 @@ class Holder:
     # What would be lost but for the scan's doubts.
     unproven_bytes: int = 0
     unproven_count: int = 0
+    # For a stack that has lost blocks: whether those that it keeps grow, and the rate of the loss.
+    kept_grows: bool = False
+    lost_per_hour: int | None = None
+    # How much of what it keeps took the place of older blocks.
+    replaced_bytes: int = 0
+    # What is only address space, of the blocks that are large enough for mappings of their own.
+    untouched_bytes: int = 0
+    # The free, resident memory that lies just below its blocks.
+    pinned_bytes: int = 0
+    type: BlockType | None = None
+    # Whether its lost blocks are parts of rings of pointers.
+    is_cycle: bool = False
+    # Stacks of one process share a number, other than 0, if one's blocks hang from the other's:
+    # among the lost blocks, and among those that grow.
+    lost_with: int = 0
+    grows_with: int = 0
+    # Those of its functions that the trace showed to be allocation wrappers.
+    wrappers: tuple[str, ...] = ()
+    # For a census: whether the blocks are from before the trace; and whether the stack is not
+    # one that makes such blocks, but one that first touched as many pages.
+    is_old: bool = False
+    is_first_touch: bool = False
 
     @property
     def verdict(self) -> Verdict:
@@ -139,6 +165,22 @@ class Holder:
     def weight(self) -> int:
         """The memory that it really takes."""
         return self.bytes if self.resident_bytes is None else self.resident_bytes
+
+    @property
+    def added_bytes(self) -> int:
+        """What it has added to the process, apart from its lost blocks."""
+        if self.growth_bytes is not None:
+            return max(0, self.growth_bytes)
+        return self.touched(self.weight - (self.lost_bytes or 0) - self.replaced_bytes)
+
+    def touched(self, size: int) -> int:
+        """Returns how much of some of its bytes is more than address space."""
+        return size - size * self.untouched_bytes // max(1, self.bytes)
+
+    @property
+    def keeps_more(self) -> bool:
+        """Whether the blocks that it has not lost keep growing."""
+        return self.kept_grows if self.lost_count else self.is_growing
 
 
 @dataclass(frozen=True)
@@ -164,6 +206,12 @@ class Resident:
     file: int
     shared: int
     swap: int
+    # Its address space.
+    mapped: int = 0
+
+    @property
+    def private(self) -> int:
+        return self.anonymous + self.swap
 
     @property
     def rss(self) -> int:
@@ -219,6 +267,7 @@ class HeapActivity:
     young_lost_count: int = 0
     # Signs of activity that was not seen.
     unseen: tuple[Caveat, ...] = ()
+    account: AccountChange | None = None
 
 
 @dataclass(frozen=True)
@@ -242,10 +291,13 @@ class HeapCapture(Capture):
     older: float = 0
     min_size: int | None = None
     max_size: int | None = None
-    # Whether tracing was stopped early because it cost a target too much.
+    # Whether the probes were taken off early, because they cost a target too much.
     overloaded: bool = False
     suppressed: tuple[Suppressed, ...] = ()
     # The mean bytes between samples, or 0 if every block was recorded.
     sample: int = 0
     # The followed children that exited with nothing lost, and have no activity.
     unlisted_children: int = 0
+    # What the probes did not see: older blocks, and what came once the probes were off. The stack
+    # of a census's holder is a traced one that makes blocks of the same type and size, or is empty.
+    untraced: tuple[Holder, ...] = ()

@@ -4,6 +4,7 @@ import enum
 from dataclasses import dataclass
 from typing import ClassVar
 
+from tracer.capture.model.account import AccountChange
 from tracer.capture.model.choice import Choice
 from tracer.capture.model.heap import Holder, Verdict
 from tracer.capture.model.run import Capture
@@ -50,6 +51,7 @@ class Footprint:
     has_exited: bool = False
     # The figures end at an exec. The new program has a footprint of its own.
     has_execed: bool = False
+    account: AccountChange | None = None
 
     @property
     def verdict(self) -> Verdict:

@@ -43,6 +43,8 @@ class Frame:
     # Where the module is, as the process sees it.
     folder: str | None = None
     language: Language = Language.NATIVE
+    # Whether its debug information says that it returns `void *`, as an allocation function does.
+    returns_memory: bool = False
 
     @property
     def call_offset(self) -> int:

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import click
 
-from tracer.cli.options import output_options, target_options, view_options
+from tracer.cli.options import cgroups_of, output_options, target_options, view_options
 from tracer.cli.terminal import terminal
 lazy from tracer.analysis.suppressions import read_rules, suppress_types
 lazy from tracer.cli.finishing import finish_run
 lazy from tracer.cli.saving import Saver
 lazy from tracer.commands.heap.taking import capture_core, capture_processes
 lazy from tracer.kernel.requirements import check_proc
-lazy from tracer.process.proc.selection import find_by_pid, require_by_name
+lazy from tracer.process.proc.selection import find_by_pid, require_by_name, require_in_cgroups
 lazy from tracer.render.view import View
 lazy from tracer.session.progress import Progress
 
@@ -48,6 +48,8 @@ lazy from tracer.session.progress import Progress
 def heap(
     pids: tuple[tuple[int, ...], ...],
     names: tuple[str, ...],
+    cgroups: tuple[str, ...],
+    units: tuple[str, ...],
     core: Path | None,
     write: Path | None,
     force: bool,
@@ -57,7 +59,7 @@ def heap(
     pause: bool,
     payloads: bool,
     suppress: tuple[Path, ...],
-    top: int,
+    top: int | None,
     sort: str,
 ) -> None:
     """Show what a process holds already, who keeps it, and what is lost.
@@ -70,8 +72,10 @@ def heap(
       sudo memtrace heap -p 812 -w monday.mtrace
       memtrace heap --core core.schedd.zst
     """
-    if bool(core) == bool(pids or names):
-        raise click.UsageError("Say what to read: -p PID, -n NAME, or else --core FILE.")
+    if bool(core) == bool(pids or names or cgroups or units):
+        raise click.UsageError(
+            "Say what to read: -p PID, -n NAME, --unit or --cgroup, or else --core FILE."
+        )
     rules = [rule for each in suppress for rule in read_rules(each)]
     saver = Saver(write, force=force) if write else None
     progress = Progress()
@@ -83,6 +87,7 @@ def heap(
     else:
         check_proc()
         found = [*map(find_by_pid, sum(pids, ())), *require_by_name(names)]
+        found += require_in_cgroups(cgroups_of(cgroups, units))
         processes = list({each.pid: each for each in found}.values())
         capture = capture_processes(processes, progress, pause=pause, payloads=payloads)
     capture = suppress_types(capture, rules)

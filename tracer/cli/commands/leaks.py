@@ -11,11 +11,14 @@ from tracer.cli.options import (
     SIZE,
     Parsed,
     TraceOptions,
+    fail_on_option,
     suppress_option,
     trace_command,
     view_options,
 )
+lazy from tracer.analysis.checking import FailOn
 lazy from tracer.analysis.suppressions import read_rules
+lazy from tracer.cli.checking import require_check
 lazy from tracer.cli.running import run_trace
 lazy from tracer.commands.leaks.investigation import HeapInvestigation
 lazy from tracer.commands.leaks.options import HeapOptions
@@ -90,21 +93,22 @@ def _parse_function(text: str) -> tuple[str, int]:
         "--fast: 256k]"
     ),
 )
-@click.option("-f", "--follow", is_flag=True, help="Trace the children that it forks, too.")
+@click.option("-f", "--follow", is_flag=True, help="Trace its descendants too, present and future.")
 @click.option("--pause", is_flag=True, help="Stop the process for the whole of the final scan.")
 @click.option("--no-scan", is_flag=True, help="Do not look for lost memory.")
 @suppress_option
+@fail_on_option
 @click.option(
     "--max-overhead",
     type=Parsed("percent|off", _parse_overhead),
     default="33",
     show_default=True,
-    help="Stop when tracing takes this much of the time that an attached process has.",
+    help="Take the probes off when they take this much of the time that an attached process has.",
 )
 def leaks(
     options: TraceOptions,
     interval: float | None,
-    top: int,
+    top: int | None,
     sort: str,
     older: int,
     min_size: int | None,
@@ -120,9 +124,10 @@ def leaks(
     pause: bool,
     no_scan: bool,
     suppress: tuple[Path, ...],
+    fail_on: frozenset[FailOn] | None,
     max_overhead: float,
 ) -> None:
-    """Show which code holds memory, and whether that is lost, growing or steady.
+    """Show why a process grows: which code loses or keeps the memory, and how fast.
 
     \b
     Examples:
@@ -142,6 +147,8 @@ def leaks(
             "--fast cannot go with -f, -O, --symbols-prefix or --alloc-fn. Use --sample 256k "
             "with those."
         )
+    require_check(fail_on, check=options.check)
+    follow = follow or bool(options.cgroups and not fast)
     if free_fns and not alloc_fns:
         raise click.UsageError("--free-fn needs an --alloc-fn.")
 
@@ -164,4 +171,11 @@ def leaks(
         suppressions=[rule for path in suppress for rule in read_rules(path)],
     )
     require_tracing()
-    run_trace(options, lambda: HeapInvestigation(heap), View(top, sort), interval=interval)
+    run_trace(
+        options,
+        lambda: HeapInvestigation(heap),
+        View(top, sort),
+        interval=interval,
+        follow=follow,
+        fail_on=fail_on,
+    )

@@ -6,11 +6,12 @@ from typing import Any
 
 import click
 
-from tracer.cli.options import format_options
+from tracer.cli.options import fail_on_option, format_options
 from tracer.errors import MemtraceError
+lazy from tracer.analysis.checking import FailOn
 lazy from tracer.capture.model.rss import RssCapture
 lazy from tracer.capture.model.run import Capture
-lazy from tracer.cli.checking import check_capture
+lazy from tracer.cli.checking import check_capture, require_check
 lazy from tracer.cli.reading import ReadOptions
 lazy from tracer.render import html_report, json_report, pprof, top
 lazy from tracer.render.renderers import renderer_of
@@ -21,7 +22,8 @@ lazy from tracer.render.view import View
 @click.command()
 @click.argument("file", type=click.Path(path_type=Path))
 @format_options("text", "json", "top", "pprof", "folded", "html")
-def report(file: Path, **values: Any) -> None:
+@fail_on_option
+def report(file: Path, fail_on: frozenset[FailOn] | None, **values: Any) -> None:
     """Show a saved capture, or a pprof heap profile. It needs no root and no original binaries.
 
     \b
@@ -32,10 +34,11 @@ def report(file: Path, **values: Any) -> None:
     """
 
     options = ReadOptions(**values)
+    require_check(fail_on, check=options.check)
     (capture,) = options.read(file)
     options.write(_render(capture, options.format, options.view), [file])
     if options.check:
-        check_capture(capture)
+        check_capture(capture, fail_on)
 
 
 def _render(capture: Capture, form: str, view: View) -> Iterable[str | bytes]:

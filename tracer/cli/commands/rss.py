@@ -15,8 +15,16 @@ lazy from tracer.render.view import View
 @click.option(
     "--stacks", is_flag=True, help="Show the code that first touched the new pages. Needs root."
 )
+@click.option("-f", "--follow", is_flag=True, help="Watch its descendants too, present and future.")
 @view_options
-def rss(options: TraceOptions, interval: float | None, stacks: bool, top: int, sort: str) -> None:
+def rss(
+    options: TraceOptions,
+    interval: float | None,
+    stacks: bool,
+    follow: bool,
+    top: int | None,
+    sort: str,
+) -> None:
     """Show which processes grow, how fast, and in what kind of memory.
 
     It needs no root for your own processes. With -n it notes restarts, and runs until stopped.
@@ -29,8 +37,15 @@ def rss(options: TraceOptions, interval: float | None, stacks: bool, top: int, s
 
     if not stacks:
         check_proc()
-        run_trace(options, RssInvestigation, View(top, sort), interval=interval, live_table=True)
+        run_trace(
+            options,
+            RssInvestigation,
+            View(top, sort),
+            interval=interval,
+            live_table=True,
+            follow=follow,
+        )
         return
 
     require_tracing()
-    run_trace(options, FaultsInvestigation, View(top, sort), interval=interval)
+    run_trace(options, FaultsInvestigation, View(top, sort), interval=interval, follow=follow)

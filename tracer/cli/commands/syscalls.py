@@ -52,7 +52,7 @@ def syscalls(
     require_tracing()
     calls = CallsOptions(
         chosen,
-        follow,
+        follow or bool(options.cgroups),
         failed,
         stacks,
         payloads,

@@ -8,10 +8,10 @@ import numpy as np
 
 from tracer.arrays import Flags, Words
 from tracer.binary.go_code import is_go
+from tracer.capture.model.account import DamageKind
 from tracer.capture.model.caveats import Caveat, CaveatKind
-from tracer.capture.model.census import Census, DamageKind, Group
+from tracer.capture.model.census import Census, Group
 from tracer.capture.model.heap import AllocatorInfo, AllocatorKind
-from tracer.commands.heap.blocks import WalkedBlocks
 from tracer.commands.heap.grouping import Grouper
 from tracer.errors import MemtraceError
 from tracer.memory.account import account_of, walk_totals
@@ -22,6 +22,7 @@ from tracer.memory.reachability.root_names import RootNames
 from tracer.memory.reachability.roots import Place, stack_spans
 from tracer.memory.regions import Region
 from tracer.memory.scan.scanner import Scanned
+from tracer.memory.scan.walked import WalkedBlocks
 from tracer.process.image.image import ProcessImage
 from tracer.runtimes.go.spans import find_spans
 
@@ -38,9 +39,7 @@ def describe_memory(
 ) -> Census:
     """Returns a census with its account and its walk, and no scan yet."""
     chunks, program = blocks.chunks, image.objects[0].elf if image.objects else None
-    # The program of a core may be missing, and so have no sections to tell by.
-    may_be_go = not program or is_go(program) or not program.section(".text")
-    go = find_spans(image) if may_be_go else None
+    go = find_spans(image)
     others = other_allocators(image.objects)
     missing = [
         Caveat(CaveatKind.OTHER_ALLOCATOR, name=name)
@@ -85,9 +84,10 @@ def with_scan(
             replace(scan, doubts=(Caveat(CaveatKind.MAYBE_SIGNAL_STACK),)),
         )
     if not scan.is_exact:
-        # A root in the heap itself lies in a block that came after the walk.
-        heaps = filter(None, (found.image.mapping_at(start) for start, _ in chunks.walked.tolist()))
-        graph.keep(graph.take_roots([(each.start, each.end) for each in heaps])[1], Place.CHANGING)
+        # A root in a walked span, or beyond a top chunk, lies in a block that came after the walk.
+        tops = ((start, found.image.mapping_at(start)) for start, _ in chunks.tops)
+        spans = [*chunks.walked.tolist(), *((at, heap.end) for at, heap in tops if heap)]
+        graph.keep(graph.take_roots(spans)[1], Place.CHANGING)
     grouper.add_lost(graph, is_lost, is_unproven)
     grouper.add_kept(Retention(graph, found.held_by, sizes, RootNames(found.image)))
     return replace(

@@ -9,7 +9,6 @@ from tracer.capture.model.account import AccountPart, PartKind
 from tracer.capture.model.caveats import Caveat, CaveatKind
 from tracer.capture.model.heap import Scan
 from tracer.capture.model.processes import ProcessInfo
-from tracer.commands.heap.blocks import TooManyBlocks, WalkedBlocks, find_glibc
 from tracer.commands.heap.census import Result, describe_memory, too_large, with_scan
 from tracer.commands.heap.grouping import Grouper
 from tracer.errors import MemtraceError
@@ -17,6 +16,7 @@ from tracer.memory.reachability.graph import TooManyPointers
 from tracer.memory.reachability.unreached import find_roots
 from tracer.memory.regions import regions_in
 from tracer.memory.scan.scanner import Scanned
+from tracer.memory.scan.walked import TooManyBlocks, WalkedBlocks, find_glibc
 from tracer.process.core.reader import Core, read_core
 from tracer.process.core.unpacking import open_core
 from tracer.process.image.memory import PAGE, no_checkpoint

@@ -7,15 +7,16 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from tracer.arrays import Flags, Records, Words
-from tracer.capture.model.census import BlockType, Fate, Group, TypeKind
+from tracer.arrays import Flags, Records, Words, bytes_on
+from tracer.capture.model.block_types import BlockType, TypeKind
+from tracer.capture.model.census import Fate, Group
 from tracer.capture.model.heap import Root
 from tracer.memory.block_types.finder import Typed
-from tracer.memory.glibc.chunks import MAPPED_HEADER, Chunks
+from tracer.memory.glibc.chunks import Chunks, header_inside
 from tracer.memory.reachability.extents import Indexes
 from tracer.memory.reachability.graph import Graph
 from tracer.memory.reachability.retention import Retention
-from tracer.process.image.memory import PAGE, Memory, bytes_on, is_touched
+from tracer.process.image.memory import PAGE, Memory, is_touched
 
 _BLOCKS_AT_A_TIME = 2**19
 _GROUPS_WITH_PATHS, _MOST_STEPS, _LONGEST_PATH = 2000, 200, 6
@@ -71,11 +72,8 @@ class Grouper:
 
     def add_lost(self, graph: Graph, is_lost: Flags, is_unproven: Flags) -> None:
         """A block that only lost ones point to goes with the type of the one that came first."""
-        lost, among = np.flatnonzero(is_lost), graph.among(is_lost)
-        is_direct = ~among.indirectly_lost(np.ones(len(lost), bool))
-        forest = among.search(np.flatnonzero(is_direct).astype(np.int32))
-        causes, is_entered = lost[forest.tops()], np.zeros(len(lost), bool)
-        is_entered[among.edges()[1]] = True
+        lost, (causes, is_cycle) = np.flatnonzero(is_lost), graph.losses(is_lost)
+        is_direct = causes == lost
 
         def place(state: int) -> _Place:
             fate = Fate.UNPROVEN if state & 1 else Fate.LOST
@@ -84,7 +82,7 @@ class Grouper:
 
         for part in _parts(np.ones(len(lost), bool)):
             states = np.where(
-                is_direct[part], 2 * is_entered[part], 4 + 4 * self._shapes(causes[part])
+                is_direct[part], 2 * is_cycle[part], 4 + 4 * self._shapes(causes[part])
             )
             self._add(lost[part], states + is_unproven[causes[part]], part, place)
 
@@ -141,7 +139,7 @@ class Grouper:
 
     def _size_of_shape(self, shape: int) -> int:
         size = int(self._sizes[shape % len(self._sizes)])
-        return size if size % 16 else size - MAPPED_HEADER
+        return size - int(header_inside(size))
 
     def _type_of_shape(self, shape: int) -> BlockType:
         number = shape // len(self._sizes)
@@ -170,7 +168,7 @@ class Grouper:
 
     def _payload(self, memory: Memory, block: int, kind: BlockType) -> str:
         start, size = int(self._chunks.starts[block]), int(self._chunks.sizes[block])
-        start += 0 if size % 16 else MAPPED_HEADER
+        start += header_inside(size)
         content = (
             memory.read(start, min(size, _PAYLOAD_BYTES)) if is_touched(memory, start) else b""
         )

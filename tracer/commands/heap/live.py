@@ -10,22 +10,16 @@ import numpy as np
 
 from tracer.arrays import Flags
 from tracer.capture.model.caveats import Caveat, CaveatKind
-from tracer.capture.model.rss import MemoryKind
-from tracer.commands.heap.blocks import TooManyBlocks, WalkedBlocks, find_glibc
 from tracer.commands.heap.census import Result, describe_memory, too_large, with_scan
 from tracer.commands.heap.grouping import Grouper
 from tracer.errors import MemtraceError
 from tracer.kernel.requirements import require_tracing
+from tracer.memory.live_account import image_in_proc, resident_pages
 from tracer.memory.reachability.graph import TooManyPointers
 from tracer.memory.regions import Region, read_regions
 from tracer.memory.scan.scanner import ScanFailed, Scanned, Scanner
-from tracer.memory.scan.stopped_threads import state_in_proc
-from tracer.process.image.image import ProcessImage
+from tracer.memory.scan.walked import TooManyBlocks, WalkedBlocks, find_glibc
 from tracer.process.proc.address_space import AddressSpace
-from tracer.process.proc.loader import loaded_objects
-from tracer.process.proc.mappings import read_mappings
-from tracer.process.proc.memory import LiveMemory
-from tracer.process.proc.pages import PageMap, touched_pages
 from tracer.process.proc.process import Process, read_status
 from tracer.process.ptrace.supervisor import PtraceSupervisor
 from tracer.recording.channel import KernelChannel
@@ -70,13 +64,8 @@ class LiveCensus:
         )
 
     def _take(self, process: Process) -> Result:
-        mappings = read_mappings(process)
-        memory = LiveMemory(process, touched_pages(process, mappings))
-        threads = []
-        for tid in process.threads():
-            with contextlib.suppress(OSError):
-                threads.append(state_in_proc(tid))
-        image = ProcessImage(mappings, memory, threads, loaded_objects(process))
+        image = image_in_proc(process)
+        memory = image.memory
         glibc, found, reason = find_glibc(image), None, None
         # The account must be of the same moment as the walk.
         readings: list[list[Region]] = []
@@ -89,10 +78,8 @@ class LiveCensus:
             reason = Caveat(CaveatKind.SCAN_INTERRUPTED)
         regions = readings[-1] if readings else read_regions(process)
         image = found.image if found else image
-        resident = touched = image.memory.pages
-        if any(each.kind == MemoryKind.SWAP for each in regions):
-            with PageMap(process) as pagemap:
-                resident = pagemap.resident(touched)
+        touched = image.memory.pages
+        resident = resident_pages(process, regions, touched)
         census = describe_memory(process.pid, image, regions, resident, blocks, glibc)
         if not blocks.typed:
             return replace(census, not_scanned=reason), []

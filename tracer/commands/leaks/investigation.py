@@ -1,15 +1,18 @@
 """Traces the heaps of some processes, from attaching the probes to the capture."""
 
 import contextlib
+import functools
+import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tracer.analysis.suppressions import suppress
 from tracer.capture.model.caveats import Caveat, CaveatKind
-from tracer.capture.model.heap import HeapCapture
+from tracer.capture.model.heap import HeapCapture, Holder
 from tracer.capture.model.processes import Ending
 from tracer.capture.model.run import Run
+from tracer.commands.leaks.after_guard import FaultFallback
 from tracer.commands.leaks.attacher import Attacher
 from tracer.commands.leaks.attachment import Attachment
 from tracer.commands.leaks.guard import CostGuard
@@ -23,7 +26,7 @@ from tracer.kernel.btf import running_kernel_types
 from tracer.memory.allocators.search import NoAllocator
 from tracer.memory.sources.uprobes import sample_in_kernel
 from tracer.process.proc.address_space import NotReady
-from tracer.process.proc.process import Process
+from tracer.process.proc.process import Process, read_status
 from tracer.process.ptrace.holds import Hold, HoldPolicy
 from tracer.process.ptrace.launch import Launch
 from tracer.process.ptrace.supervisor import PtraceSupervisor
@@ -32,6 +35,7 @@ from tracer.recording.channel import KernelChannel
 from tracer.recording.stacks.collector import StackCollector
 from tracer.render.caveat_words import describe_caveat
 from tracer.session.investigation import Investigation
+from tracer.session.progress import Interrupted
 from tracer.units import format_size
 
 _USAGE_SECONDS = 0.2
@@ -44,6 +48,8 @@ _MAX_HOLD_SECONDS = 0.5
 
 class HeapInvestigation(Investigation):
     """The `leaks` command."""
+
+    minds_children = True
 
     def __init__(self, options: HeapOptions) -> None:
         super().__init__()
@@ -63,6 +69,8 @@ class HeapInvestigation(Investigation):
         self._holds = HoldHandler(
             kernel, supervisor, attacher, self._reader, self._scanner, self._guard, options
         )
+        self._fallback = FaultFallback(options.max_overhead)
+        self._has_announced_overload = False
         # By mm_id.
         self._scans: dict[int, ScanOutcome] = {}
         self._first_hold: Hold | None = None
@@ -80,6 +88,22 @@ class HeapInvestigation(Investigation):
 
     def add(self, process: Process) -> None:
         heap = self._attacher.new_attachment(process, process)
+        self._attach(heap)
+        if self._kernel.is_recording:
+            self._supervise(heap)
+            self._open_account(heap)
+
+    def is_descendant(self, process: Process) -> bool:
+        if (heap := self._heaps.get(process.pid)) and not heap.process.has_exited:
+            return True
+        # A new child is under ptrace from its fork, which is a moment before it has probes.
+        with contextlib.suppress(OSError):
+            is_held = read_status(process.folder)["TracerPid"] != "0"
+            return is_held and self._options.follow and self._kernel.is_recording
+        return False
+
+    def _attach(self, heap: Attachment) -> None:
+        process = heap.process
         deadline = time.monotonic() + _SETTLING_SECONDS
         while True:
             is_young = process.age < _YOUNG_SECONDS
@@ -105,23 +129,12 @@ class HeapInvestigation(Investigation):
         self._attacher.attach(self._attacher.new_attachment(launch.process), self._first_hold)
 
     def start(self) -> str:
-        attached = [heap.process for heap in self._heaps.values() if heap.attached_root]
-        for process in attached:
+        attached = [heap for heap in self._heaps.values() if heap.attached_root]
+        for heap in attached:
             with contextlib.suppress(OSError):
-                self._older_children[process] = process.children()
+                self._older_children[heap.process] = heap.process.children()
         if attached:
             self._guard.start(self._reader.trap_costs)
-        for process in attached if self._options.follow else ():
-            try:
-                if self._holds.can_supervise(self._heaps[process.pid]):
-                    self._supervisor.supervise(process, HoldPolicy(True, _MAX_HOLD_SECONDS))
-            except PermissionError:
-                raise MemtraceError(
-                    f"-f holds each new child with ptrace, and a debugger has {process}.",
-                    "Detach the debugger, or leave out -f.",
-                ) from None
-            except ProcessLookupError, FileNotFoundError:
-                continue
         # The scan must begin as soon as the trace ends.
         if self._options.scan:
             running_kernel_types()
@@ -129,6 +142,11 @@ class HeapInvestigation(Investigation):
         self._reader.take_samples(self._heaps.values())
         self._kernel.set_recording(True)
         self._attacher.poll()
+        # The guard is on duty during these walks, and no child waits for them.
+        for heap in attached:
+            self._open_account(heap)
+        for heap in attached:
+            self._supervise(heap)
         return "the heap"
 
     def poll(self, elapsed: float) -> None:
@@ -138,6 +156,7 @@ class HeapInvestigation(Investigation):
         self._holds.poll()
         self._kernel.dispatch()
         self._attacher.poll()
+        self._go_on_without_probes()
         if elapsed - self._usage_time < _USAGE_SECONDS:
             return
         usage, before = self._tables.usage(), self._allocations
@@ -149,9 +168,6 @@ class HeapInvestigation(Investigation):
         self._tables.sweep()
         self._tables.make_room(usage)
         self._reader.take_samples(self._heaps.values())
-
-    def is_finished(self) -> bool:
-        return bool(self._guard.overloads)
 
     def needs_attention(self) -> bool:
         return bool(self._guard.measure())
@@ -169,6 +185,7 @@ class HeapInvestigation(Investigation):
 
     def stop(self) -> None:
         self._reader.stop()
+        self._fallback.stop()
         self._holds.stop()
         self._kernel.dispatch()
         self._attacher.poll()
@@ -183,13 +200,19 @@ class HeapInvestigation(Investigation):
         """Looks for the lost blocks of each running process, for the captures that follow."""
         for heap in self._heaps.values():
             if not heap.is_detached:
-                self._scans[heap.mm_id] = self._scanner.scan_running(heap, self._reader.usage(heap))
+                with contextlib.suppress(Interrupted), self.progress:
+                    self._reader.close_account(
+                        heap, functools.partial(self._show_reading, heap.process)
+                    )
+                usage, first = self._reader.usage(heap), self._reader.first_account(heap)
+                self._scans[heap.mm_id] = self._scanner.scan_running(heap, usage, first)
 
     def capture(self, run: Run) -> HeapCapture:
         self._kernel.dispatch()
         options, holds = self._options, self._holds
         heaps = [*self._attacher.before_exec.heaps, *self._heaps.values()]
-        results = [holds.final.get(heap.mm_id) or self._result(heap) for heap in heaps]
+        faults = self._fallback.holders()
+        results = [holds.final.get(heap.mm_id) or self._result(heap, faults) for heap in heaps]
         is_unreadable = all(h.go and h.go.problem and not h.allocators for h in heaps)
         if self._reader.has_stopped and heaps and is_unreadable:
             raise _unreadable_go(heaps[0])
@@ -203,7 +226,7 @@ class HeapInvestigation(Investigation):
         run = replace(
             run,
             processes=(*run.processes, *followed.values()),
-            dropped=self._kernel.dropped(),
+            dropped=self._kernel.dropped() + self._fallback.dropped(),
             notes=tuple(dict.fromkeys(self._notes(run))),
             gaps=(*run.gaps, *gaps, *holds.gaps()),
         )
@@ -217,17 +240,59 @@ class HeapInvestigation(Investigation):
             overloaded=bool(self._guard.overloads),
             sample=options.sample,
             unlisted_children=holds.ended_unlisted,
+            untraced=tuple(holder for each in results for holder in each.untraced),
         )
         return suppress(capture, options.suppressions)
 
     def close(self) -> None:
         self._guard.close()
+        self._fallback.close()
         self._supervisor.close()
         self._attacher.close()
         self._kernel.close()
 
-    def _result(self, heap: Attachment) -> HeapResult:
-        return result_of(self._reader.read(heap, self._scans.get(heap.mm_id)), self._options)
+    def _supervise(self, heap: Attachment) -> None:
+        try:
+            if self._options.follow and self._holds.can_supervise(heap):
+                self._supervisor.supervise(heap.process, HoldPolicy(True, _MAX_HOLD_SECONDS))
+        except PermissionError:
+            raise MemtraceError(
+                f"-f holds each new child with ptrace, and a debugger has {heap.process}.",
+                "Detach the debugger, or leave out -f.",
+            ) from None
+        except ProcessLookupError, FileNotFoundError:
+            pass
+
+    def _open_account(self, heap: Attachment) -> None:
+        def checkpoint() -> None:
+            self._kernel.dispatch()
+            self._show_reading(heap.process)
+
+        with contextlib.suppress(Interrupted), self.progress:
+            self._reader.open_account(heap, checkpoint)
+
+    def _show_reading(self, process: Process) -> None:
+        if self.progress.is_due():
+            self.progress.show(f"Reading the heap of {process}")
+
+    def _go_on_without_probes(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            os.eventfd_read(self._guard.ready_fd)
+        if self._guard.overloads and not self._has_announced_overload and self.progress.display:
+            self._has_announced_overload = True
+            self.progress.display.say(
+                f"The probes slowed {self._guard.overloads[0].process} down too much, and are off. "
+                "The trace goes on with page faults and a census."
+            )
+        self._fallback.poll(heap.process for heap in self._heaps.values() if heap.is_cut_off)
+
+    def _result(self, heap: Attachment, faults: Sequence[Holder]) -> HeapResult:
+        own = (
+            []
+            if heap.history.before_exec
+            else [each for each in faults if each.pid == heap.process.pid and not each.before_exec]
+        )
+        return result_of(self._reader.read(heap, self._scans.get(heap.mm_id)), self._options, own)
 
     def _gaps(self, heaps: Sequence[Attachment], results: Sequence[HeapResult]) -> Iterator[Caveat]:
         for heap in self._heaps.values():
@@ -252,7 +317,7 @@ class HeapInvestigation(Investigation):
             figures = (min(1, each.share), each.allocations_per_second)
             yield Caveat(CaveatKind.STOPPED_EARLY, each.process.info, figures=figures)
         yield from (*run.notes, *self._attacher.notes, *self._attacher.before_exec.notes())
-        yield from self._stacks.modules.notes()
+        yield from (*self._stacks.modules.notes(), *self._fallback.notes())
         if self._holds.ended_unlisted:
             yield Caveat(CaveatKind.CHILDREN_NOT_LISTED, figures=(self._holds.ended_unlisted,))
 

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from tracer.analysis.reading import NO_BLOCKS, Blocks, Range, Reading
+from tracer.analysis.accounting import AccountHistory
+from tracer.analysis.reading import NO_BLOCKS, AccountReading, Blocks, Range, Reading
 from tracer.arrays import Flags, inside
 from tracer.capture.model.caveats import Caveat, CaveatKind
 from tracer.commands.leaks.attachment import Attachment
@@ -18,9 +19,11 @@ from tracer.commands.leaks.overhead import cost_seconds
 from tracer.commands.leaks.results import HeapReading
 from tracer.commands.leaks.scanning import ScanOutcome, are_from_glibc, freed_in_glibc
 from tracer.kernel.calibration import TrapCosts, trap_costs
+from tracer.memory.live_account import read_account
 from tracer.memory.scan.live import live_image
 from tracer.memory.sources.probes import Function
-from tracer.process.image.memory import PAGE
+from tracer.process.image.image import variable_spans
+from tracer.process.image.memory import PAGE, Checkpoint
 from tracer.process.proc.loader import loaded_objects
 from tracer.process.proc.mappings import read_mappings
 from tracer.process.proc.pages import PageMap, touched_pages
@@ -29,6 +32,8 @@ from tracer.recording.blocks.history import OriginNames
 from tracer.recording.blocks.tables import NO_USAGE, HeapTables, Totals, Usage
 from tracer.recording.channel import KernelChannel
 from tracer.recording.stacks.collector import StackCollector
+
+_QUICK_ACCOUNT_SECONDS = 0.1
 
 
 class HeapReader:
@@ -49,6 +54,9 @@ class HeapReader:
         self._options = options
         # On the kernel's clock, in nanoseconds.
         self._started_at = self._stopped_at = 0
+        # By mm_id: the accounts at the start and at the end of the trace.
+        self._first: dict[int, AccountReading | None] = {}
+        self._last: dict[int, AccountReading | None] = {}
 
     def start(self) -> None:
         self._started_at = time.monotonic_ns()
@@ -66,6 +74,15 @@ class HeapReader:
 
     def usage(self, heap: Attachment) -> Usage:
         return self._tables.usage().get(heap.mm_id, NO_USAGE)
+
+    def open_account(self, heap: Attachment, checkpoint: Checkpoint) -> None:
+        self._first[heap.mm_id] = read_account(heap.process, checkpoint)
+
+    def close_account(self, heap: Attachment, checkpoint: Checkpoint) -> None:
+        self._last[heap.mm_id] = read_account(heap.process, checkpoint)
+
+    def first_account(self, heap: Attachment) -> AccountReading | None:
+        return self._first.get(heap.mm_id)
 
     def take_samples(self, heaps: Collection[Attachment]) -> None:
         elapsed = (time.monotonic_ns() - self._started_at) / 1e9
@@ -104,14 +121,14 @@ class HeapReader:
         # The stacks and the mappings that go with those tables may still be on their way.
         self._kernel.dispatch()
         names = OriginNames(totals.origins, self._stacks, [each.name for each in self._functions])
-        recorded = history.reading(elapsed, blocks, names, heap.go_bytes)
+        recorded = history.reading(self._started_at, elapsed, blocks, names, heap.go_bytes)
         freed = outcome.reachability.freed if outcome.reachability else np.zeros(len(blocks), bool)
         if not (outcome.reachability or ended_at) and heap.may_miss_frees(usage):
             freed = self._freed_unseen(heap, blocks, totals)
         ranges = tuple(history.ranges.all)
         shows_all = is_exiting or ended_at or process.has_exited or not older
         return HeapReading(
-            replace(recorded, reachability=outcome.reachability),
+            replace(recorded, reachability=outcome.reachability, survey=outcome.survey),
             self._coverage(heap, usage, recorded),
             totals.peak(heap.mm_id, self._started_at),
             tuple(heap.allocators),
@@ -125,6 +142,35 @@ class HeapReader:
             not_scanned=outcome.not_scanned,
             cost_seconds=cost_seconds(usage, self.trap_costs),
             children=heap.children,
+            history=self._account_history(heap, usage, recorded, outcome, is_exiting=is_exiting),
+            is_cut_off=heap.is_cut_off,
+            census=outcome.census,
+        )
+
+    def _account_history(
+        self,
+        heap: Attachment,
+        usage: Usage,
+        recorded: Reading,
+        outcome: ScanOutcome,
+        *,
+        is_exiting: bool,
+    ) -> AccountHistory | None:
+        if not (moments := recorded.moments):
+            return None
+        first, last = self._first.get(heap.mm_id), self._last.get(heap.mm_id)
+        # A process that was killed must go at once, and a long walk would hold a trace up.
+        is_quick = not self.has_stopped and first and first.seconds < _QUICK_ACCOUNT_SECONDS
+        if (not outcome.not_scanned if is_exiting else is_quick) and not recorded.before_exec:
+            last = read_account(heap.process)
+        counts_frees = not (self._options.sample or heap.is_cut_off)
+        return AccountHistory(
+            [each.time for each in moments],
+            [each.resident for each in moments],
+            first,
+            last,
+            is_new=heap.history.began_with_exec or not (heap.attached_root or heap.is_followed),
+            old_frees=usage["other_frees"] if counts_frees else None,
         )
 
     def _freed_unseen(self, heap: Attachment, blocks: Blocks, totals: Totals) -> Flags:
@@ -160,12 +206,7 @@ def _resident_bytes(process: Process, ranges: Sequence[Range]) -> tuple[int, ...
 def _static_bytes(process: Process) -> int:
     """Returns what it has touched of its globals and its first stack, which no call allocates."""
     with contextlib.suppress(OSError):
-        data = [
-            (each.bias + segment.address, each.bias + segment.address + segment.memory_size)
-            for each in loaded_objects(process)
-            for segment in each.elf.segments
-            if segment.is_data
-        ]
+        data = variable_spans(loaded_objects(process))
         mappings = read_mappings(process)
         data += [(each.start, each.end) for each in mappings if each.path == "[stack]"]
         return int(inside(touched_pages(process, mappings), data).sum()) * PAGE

@@ -7,12 +7,15 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from tracer.analysis.accounting import AccountHistory, explain
 from tracer.analysis.holders import block_holders, peak_of, range_holders
 from tracer.analysis.reading import PeakReading, Range, Reading
 from tracer.analysis.suppressions import Rule
+from tracer.analysis.untraced import later_holders, older_holders, with_first_touches
 from tracer.arrays import Flags
+from tracer.capture.model.account import AccountChange, PartKind
 from tracer.capture.model.caveats import Caveat
-from tracer.capture.model.heap import HeapActivity, Holder
+from tracer.capture.model.heap import HeapActivity, Holder, Scan, Source
 from tracer.capture.model.stacks import Frame, Stack
 from tracer.commands.leaks.coverage import Coverage, unseen_activity
 from tracer.commands.leaks.options import HeapOptions
@@ -47,6 +50,10 @@ class HeapReading:
     not_scanned: Caveat | None
     cost_seconds: float
     children: int
+    history: AccountHistory | None
+    # Whether the guard took the probes off, and how the census went that stands in for the scan.
+    is_cut_off: bool
+    census: Scan | None
 
 
 @dataclass(frozen=True)
@@ -55,9 +62,13 @@ class HeapResult:
 
     holders: tuple[Holder, ...]
     activity: HeapActivity
+    untraced: tuple[Holder, ...]
 
 
-def result_of(reading: HeapReading, options: HeapOptions) -> HeapResult:
+def result_of(
+    reading: HeapReading, options: HeapOptions, faults: Sequence[Holder] = ()
+) -> HeapResult:
+    """`faults` has the stacks that first touched its pages once the probes were off."""
     recorded, go, usage, rate = reading.recorded, reading.go, reading.coverage.usage, options.sample
     blocks, is_held = recorded.blocks, ~reading.freed
     shown, young = (
@@ -65,7 +76,12 @@ def result_of(reading: HeapReading, options: HeapOptions) -> HeapResult:
         is_held & (blocks.time > reading.newest),
     )
     holders = block_holders(
-        recorded, shown, listed_at=reading.now if options.list_blocks else None, rate=rate
+        replace(recorded, survey=None) if reading.is_cut_off else recorded,
+        shown,
+        held=is_held,
+        history=None if reading.census else reading.history,
+        listed_at=reading.now if options.list_blocks else None,
+        rate=rate,
     )
     mapped, mapped_by_allocator = _mapping_holders(reading)
     holders += mapped
@@ -75,7 +91,12 @@ def result_of(reading: HeapReading, options: HeapOptions) -> HeapResult:
     young_mapped = sum(
         each.end - each.start for each in reading.ranges if each.time > reading.newest
     )
-    explained = reading.peak.bytes + young_mapped
+    young_bytes = round((blocks.size[young] * young_scale).sum())
+    in_go = [replace(each, before_exec=recorded.before_exec) for each in (go.holders if go else ())]
+    account, traced, untraced = _with_account(reading, [*in_go, *holders], faults, young_bytes)
+    explained = (
+        reading.peak.bytes + young_mapped + max(0, account.of(PartKind.FREE) if account else 0)
+    )
     allocators = [go.info] if go and not go.problem else []
     activity = HeapActivity(
         recorded.pid,
@@ -83,10 +104,10 @@ def result_of(reading: HeapReading, options: HeapOptions) -> HeapResult:
         usage["allocations"] if reading.allocators else None,
         usage["frees"] if reading.allocators else None,
         reading.cost_seconds,
-        young_bytes=round((blocks.size[young] * young_scale).sum()),
+        young_bytes=young_bytes,
         young_count=round(young_scale.sum()),
         young_lost_count=_only_young_losses(recorded, young, options.suppressions),
-        scan=recorded.reachability.scan if recorded.reachability else None,
+        scan=recorded.reachability.scan if recorded.reachability else reading.census,
         not_scanned=reading.not_scanned,
         peak=peak,
         history=history,
@@ -99,9 +120,34 @@ def result_of(reading: HeapReading, options: HeapOptions) -> HeapResult:
                 reading.coverage, options, history, explained, holders, mapped_by_allocator
             )
         ),
+        account=account,
     )
-    in_go = (replace(each, before_exec=recorded.before_exec) for each in (go.holders if go else ()))
-    return HeapResult((*in_go, *holders), activity)
+    return HeapResult(tuple(traced), activity, tuple(untraced))
+
+
+def _with_account(
+    reading: HeapReading, traced: list[Holder], faults: Sequence[Holder], young_bytes: int
+) -> tuple[AccountChange | None, list[Holder], list[Holder]]:
+    """Returns the account, and the traced and the untraced holders as it judges them."""
+    recorded, history = reading.recorded, reading.history
+    if not history:
+        return None, traced, []
+    untraced = older_holders(recorded, traced)
+    if not reading.is_cut_off:
+        account, judged = explain(history, traced, young_bytes)
+        return account, judged, untraced
+    later = later_holders(recorded, traced, history)
+    # The probes last saw these long ago. Their trend stands only if nothing newer is known.
+    lasting, stale = [], []
+    for each in traced:
+        if each.source == Source.GO or (each.is_growing and not later):
+            lasting.append(each)
+        else:
+            stale.append(replace(each, is_growing=False, bytes_per_hour=None, growth_bytes=0))
+    is_explained = any(each.is_growing for each in lasting)
+    touches = with_first_touches(later, () if is_explained else faults)
+    account, judged = explain(history, [*lasting, *touches])
+    return account, [*judged[: len(lasting)], *stale], [*judged[len(lasting) :], *untraced]
 
 
 def _only_young_losses(recorded: Reading, young: Flags, rules: Sequence[Rule]) -> int:

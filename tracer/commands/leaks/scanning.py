@@ -8,13 +8,16 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tracer.analysis.blame import own_frame_index
-from tracer.analysis.reading import NO_BLOCKS, Blocks, Reachability
-from tracer.arrays import Flags, Span
+from tracer.analysis.reading import NO_BLOCKS, AccountReading, Blocks, Reachability, Survey
+from tracer.arrays import Flags, Span, Words
 from tracer.capture.model.caveats import Caveat, CaveatKind
+from tracer.capture.model.heap import Scan
 from tracer.commands.leaks.attachment import Attachment
 from tracer.commands.leaks.options import HeapOptions
 from tracer.memory.allocators.search import GLIBC
+from tracer.memory.block_types.finder import Typed
 from tracer.memory.glibc.chunks import NO_CHUNKS, Chunks, walk_chunks
+from tracer.memory.glibc.free_lists import look_listed
 from tracer.memory.reachability.extents import Extents
 from tracer.memory.reachability.first_pass import Links, Observer, link_blocks
 from tracer.memory.reachability.graph import TooManyPointers
@@ -22,7 +25,9 @@ from tracer.memory.reachability.nodes import Nodes, Recorded
 from tracer.memory.reachability.root_names import RootNames
 from tracer.memory.reachability.roots import Place
 from tracer.memory.scan.scanner import ScanFailed, Scanned, Scanner
+from tracer.memory.scan.walked import TooManyBlocks, WalkedBlocks, link_and_type
 from tracer.memory.sources.probes import Function
+from tracer.memory.survey import survey_of
 from tracer.process.image.image import LoadedObject, ProcessImage
 from tracer.process.image.memory import Checkpoint
 from tracer.process.proc.mappings import read_mappings
@@ -37,6 +42,8 @@ from tracer.session.progress import Interrupted, Progress
 
 # A walk for each save would hold the trace up. In a larger process, only the headers are read.
 _MAX_PAGES_WALKED_WITH_NO_SCAN = 2**16
+# With no traced block left, a process is scanned only for its older ones, if it has this many.
+_LEAST_OLDER_BLOCKS = 16
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,9 @@ class ScanOutcome:
     # The tables as the scan began. The probes stay for it, but what comes later is not reported.
     blocks: Blocks | None = None
     totals: Totals | None = None
+    survey: Survey | None = None
+    # A census stands in for the scan once the probes are off.
+    census: Scan | None = None
 
 
 class BlockTable:
@@ -58,9 +68,13 @@ class BlockTable:
         tables: HeapTables,
         heap: Attachment,
         functions: Sequence[Function],
+        older: Words,
         *,
         may_miss_frees: bool,
     ) -> None:
+        """`older` has the blocks that glibc had handed out at the start of the trace."""
+        self._older = older
+        self.typed: Typed | None = None
         self._tables = tables
         self._mm_id, self._glibc = heap.mm_id, heap.glibc
         self._functions = functions
@@ -68,6 +82,7 @@ class BlockTable:
         # All that `link` found, and the part that it gave to the scan.
         self.tables_read = ScanOutcome()
         self.scanned = NO_BLOCKS
+        self._arenas = 0
         self.from_glibc = self._freed = np.zeros(0, bool)
 
     def link(
@@ -80,23 +95,33 @@ class BlockTable:
         self.from_glibc = ours = are_from_glibc(self.scanned, totals, self._functions)
         starts, sizes = self.scanned.address, self.scanned.size
         chunks, self._freed = self.walk(image), np.zeros(len(starts), bool)
+        self._arenas = len(chunks.tops)
         if self.may_miss_frees and self._glibc:
             self._freed[ours] = chunks.have_freed(image.memory, starts[ours], sizes[ours])
-        return link_blocks(
-            image.memory, Recorded(starts, sizes, ours, self._freed), chunks, observe
-        )
+
+        def link(nodes: Nodes, walked: Chunks) -> Links:
+            links, self.typed = link_and_type(image, observe, nodes, walked)
+            return links
+
+        return link_blocks(Recorded(starts, sizes, ours, self._freed, self._older), chunks, link)
 
     def walk(self, image: ProcessImage) -> Chunks:
         return walk_chunks(image, self._glibc.mapping.path) if self._glibc else NO_CHUNKS
 
     def may_be_free(self, image: ProcessImage, extents: Extents) -> Flags:
-        """The probes have seen which blocks were freed."""
-        return np.zeros(len(extents), bool)
+        if not len(self._older):
+            return np.zeros(len(extents), bool)
+        return look_listed(image.memory, extents.starts, extents.usable, self._arenas)
 
     def still_held(self, image: ProcessImage, nodes: Nodes, chosen: Flags) -> Flags:
         among_blocks = nodes.is_node.copy()
         among_blocks[nodes.is_node] = chosen[nodes.is_recorded]
-        return self._tables.still_held(self._mm_id, self.scanned.where(among_blocks))
+        is_traced, extents = nodes.is_recorded[chosen], nodes.extents.where(chosen)
+        is_held = np.ones(len(extents), bool)
+        if not is_traced.all():
+            is_held = self.walk(image).has_same(extents.starts, extents.usable)
+        is_held[is_traced] = self._tables.still_held(self._mm_id, self.scanned.where(among_blocks))
+        return is_held
 
     def reachability(self, found: Scanned) -> Reachability:
         """Returns what a scan has found about the blocks that `link` gave it."""
@@ -107,7 +132,9 @@ class BlockTable:
         all_indirect = found.links.graph.indirectly_lost(found.held_by == 0)
         indirect[nodes.is_node] = all_indirect[nodes.is_recorded]
         is_lower_bound = found.scan.is_lower_bound or not self.from_glibc.all()
-        scan = replace(found.scan, is_lower_bound=is_lower_bound)
+        # A doubt that is only about older blocks keeps those from being reported, and no more.
+        doubts = () if held_by.all() else found.scan.doubts
+        scan = replace(found.scan, is_lower_bound=is_lower_bound, doubts=doubts)
         return Reachability(scan, held_by, indirect, self._freed, RootNames(found.image).describe)
 
 
@@ -132,9 +159,12 @@ class HeapScanner:
         self._options = options
         self._progress = progress
 
-    def scan_running(self, heap: Attachment, usage: Usage) -> ScanOutcome:
+    def scan_running(
+        self, heap: Attachment, usage: Usage, first: AccountReading | None
+    ) -> ScanOutcome:
+        """`first` is its account at the start of the trace."""
         method = Scanner.scan_paused if self._options.pause else Scanner.scan_gently
-        outcome = self._scan(heap, usage, method)
+        outcome = self._scan(heap, usage, method, first)
         self._supervisor.let_go()
         return outcome
 
@@ -151,45 +181,56 @@ class HeapScanner:
                 raise ScanFailed(CaveatKind.HAS_EXITED)
             return found
 
-        return self._scan(heap, usage, scan_held, hold)
+        return self._scan(heap, usage, scan_held, None, hold)
 
     def _scan(
         self,
         heap: Attachment,
         usage: Usage,
         method: Callable[[Scanner], Scanned],
+        first: AccountReading | None,
         hold: Hold | None = None,
     ) -> ScanOutcome:
         def show_progress(describe: Callable[[], str]) -> None:
-            if heap.is_cut_off:
+            if heap.is_cut_off and not is_census:
                 raise ScanFailed(CaveatKind.PROBES_REMOVED)
             if self._progress.is_due():
                 self._progress.show(f"Scanning {heap.process} for lost memory: {describe()}")
                 if hold:
                     self._supervisor.renew(hold)
 
+        is_census, older = heap.is_cut_off, first.starts if first else NO_BLOCKS.address
         if not self._options.scan:
             return ScanOutcome(not_scanned=Caveat(CaveatKind.SCAN_TURNED_OFF))
-        if heap.is_cut_off:
+        if is_census and not (first and first.is_whole and _uses_only_glibc(heap)):
             return ScanOutcome(not_scanned=Caveat(CaveatKind.PROBES_REMOVED))
-        if not usage["blocks"]:
+        if not usage["blocks"] and len(older) < _LEAST_OLDER_BLOCKS and not is_census:
             return ScanOutcome()
         table = BlockTable(
-            self._tables, heap, self._functions, may_miss_frees=heap.may_miss_frees(usage)
+            self._tables, heap, self._functions, older, may_miss_frees=heap.may_miss_frees(usage)
         )
+        blocks = WalkedBlocks(heap.glibc.mapping.path) if is_census and heap.glibc else table
         try:
-            if heap.is_blind:
+            if heap.is_blind and not is_census:
                 raise ScanFailed(CaveatKind.PROBES_SILENT)
             with self._progress:
-                scanner = Scanner(
-                    self._kernel, self._supervisor, heap.process, table, show_progress
+                scanned = method(
+                    Scanner(self._kernel, self._supervisor, heap.process, blocks, show_progress)
                 )
-                found = table.reachability(method(scanner))
-            found = self._trusted(heap, usage, table, found)
-            return replace(table.tables_read, reachability=found, blocks=table.scanned)
+            # A followed child that has lost nothing is not reported, and waits meanwhile.
+            is_reported = not (hold and heap.is_followed and scanned.held_by.all())
+            survey = (
+                survey_of(scanned, blocks.typed, older) if blocks.typed and is_reported else None
+            )
+            if is_census:
+                return ScanOutcome(survey=survey, census=scanned.scan)
+            found = self._trusted(heap, usage, table, table.reachability(scanned))
+            return replace(
+                table.tables_read, reachability=found, blocks=table.scanned, survey=survey
+            )
         except ScanFailed as failure:
             reason = failure.caveat
-        except TooManyPointers:
+        except TooManyPointers, TooManyBlocks:
             reason = Caveat(CaveatKind.TOO_MANY_POINTERS)
         except Interrupted:
             reason = Caveat(CaveatKind.SCAN_INTERRUPTED)
@@ -220,6 +261,10 @@ class HeapScanner:
             doubts = (*found.scan.doubts, Caveat(CaveatKind.MAYBE_FREED))
             found = replace(found, scan=replace(found.scan, doubts=doubts))
         return found
+
+
+def _uses_only_glibc(heap: Attachment) -> bool:
+    return all(each.name == GLIBC for each in heap.allocators if each.name)
 
 
 def freed_in_glibc(image: ProcessImage, glibc: LoadedObject, blocks: Blocks) -> Flags:

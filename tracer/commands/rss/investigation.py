@@ -1,15 +1,17 @@
-"""Samples the resident memory of some processes. It reads /proc, and nothing else."""
+"""Samples the resident memory of some processes. It reads /proc, and attaches nothing."""
 
 import contextlib
+import itertools
 import time
-from collections import deque
-from dataclasses import dataclass, field, replace
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
-import numpy as np
-
-from tracer.analysis.trend import Series, growth_per_second, per_hour
-from tracer.capture.model.caveats import Caveat, CaveatKind
-from tracer.capture.model.heap import Resident
+from tracer.analysis.accounting import AccountHistory, explain
+from tracer.analysis.reading import AccountReading
+from tracer.analysis.trend import Series
+from tracer.capture.model.account import AccountChange
+from tracer.capture.model.heap import Holder, Resident
 from tracer.capture.model.rss import Footprint, Part, RssCapture
 from tracer.capture.model.run import Run
 from tracer.commands.rss.kinds import (
@@ -17,10 +19,10 @@ from tracer.commands.rss.kinds import (
     changed_mappings,
     coarse_regions,
 )
+from tracer.memory.live_account import read_account
 from tracer.memory.regions import Region, read_regions
 from tracer.process.proc.process import Process, Stat
 from tracer.process.proc.resident import ResidentReader
-from tracer.process.ptrace.launch import Launch
 from tracer.session.investigation import Investigation
 from tracer.units import counted
 
@@ -30,6 +32,8 @@ _SAMPLES_A_SECOND = 100
 _DETAIL_SHARE = 0.001
 _MAX_RESTARTS_LISTED, _MAX_EXITED = 20, 200
 _NOTABLE_BYTES = 2**22
+# At each end of the trace, heaps of up to this size are walked, for about this long in all.
+_MAX_WALKED_BYTES, _WALKING_SECONDS = 2**30, 1.5
 
 
 @dataclass
@@ -43,7 +47,10 @@ class _Watched:
     # Kept up now and then, since a process that has exited cannot be asked.
     kinds: tuple[Part, ...] = ()
     mappings: tuple[Part, ...] = ()
-    rate: float | None = None
+    first_account: AccountReading | None = None
+    last_account: AccountReading | None = None
+    # Until the next sample.
+    cached: AccountHistory | None = None
     has_exited: bool = False
     has_execed: bool = False
     has_successor: bool = False
@@ -55,24 +62,31 @@ class _Watched:
         return self.has_exited or self.has_execed
 
     @property
+    def history(self) -> AccountHistory:
+        self.cached = self.cached or AccountHistory(
+            [*self.samples.times, self.latest[0]],
+            [*self.samples.values, self.latest[1]],
+            self.first_account,
+            self.last_account,
+        )
+        return self.cached
+
+    @property
     def has_grown(self) -> bool:
         """Whether it is evidence, which a restart or an exec must not wipe out."""
-        footprint = _footprint(self)
-        growth = footprint.rss[-1] - footprint.rss[0]
-        return footprint.is_growing or growth > max(_NOTABLE_BYTES, footprint.rss[0] / 2)
+        first, last = self.samples.values[0].rss, self.latest[1].rss
+        return self.history.is_growing or last - first > max(_NOTABLE_BYTES, first / 2)
 
 
 class RssInvestigation(Investigation):
     """The `rss` command."""
 
-    picks_up_restarts = True
+    picks_up_restarts = minds_children = True
 
     def __init__(self) -> None:
         super().__init__()
         self._watched: deque[_Watched] = deque()
         self._elapsed = self._next_sample = self._next_detail = 0.0
-        self._launched: Process | None = None
-        self._gaps: set[Caveat] = set()
 
     def add(self, process: Process) -> None:
         """A process takes over the row of one of its name that exited, unless that had grown."""
@@ -92,22 +106,22 @@ class RssInvestigation(Investigation):
         if len(exited := [each for each in self._watched if each.is_over]) > _MAX_EXITED:
             self._watched.remove(exited[0])
 
-    def add_launched(self, launch: Launch) -> None:
-        self._launched = launch.process
-        super().add_launched(launch)
-
     def start(self) -> str:
+        for watched, account in self._accounts(self._watched):
+            watched.first_account, watched.cached = account, None
+        for watched in list(self._watched):
+            if self._sample(watched):
+                watched.samples.values[0] = watched.latest[1]
         return "the resident memory"
 
     def poll(self, elapsed: float) -> None:
         self._elapsed = elapsed
         if elapsed >= self._next_sample:
             self._next_sample = elapsed + len(self._watched) / _SAMPLES_A_SECOND
-            self._look_for_children()
             for watched in list(self._watched):
                 if self._sample(watched) and watched.samples.is_due(elapsed):
                     watched.samples.add(*watched.latest)
-                    watched.rate = None
+                    watched.cached = None
         if elapsed >= self._next_detail and self._watched:
             start = time.thread_time()
             self._watched.rotate(-1)
@@ -126,19 +140,33 @@ class RssInvestigation(Investigation):
             self._sample(watched)
             self._read_details(watched)
             watched.has_exited |= not watched.has_execed and watched.process.has_exited
-            watched.rate = None
+            watched.cached = None
+        by_growth = sorted(self._watched, key=lambda each: -each.history.private_change)
+        for watched, account in self._accounts(by_growth):
+            watched.last_account, watched.cached = account, None
 
     def capture(self, run: Run) -> RssCapture:
-        run = replace(run, gaps=(*run.gaps, *self._gaps))
-        return RssCapture(run, tuple(map(_footprint, self._watched)))
+        return self._capture(run, ())
 
-    def _is_launched(self, process: Process) -> bool:
-        return process is self._launched
+    def _capture(self, run: Run, holders: Sequence[Holder]) -> RssCapture:
+        by_process: dict[tuple[int, bool], list[Holder]] = defaultdict(list)
+        for each in holders:
+            by_process[each.pid, bool(each.before_exec)].append(each)
+        footprints, judged = [], []
+        for watched in self._watched:
+            own = by_process.pop((watched.process.pid, watched.has_execed), [])
+            account, own = explain(watched.history, own)
+            footprints.append(_footprint(watched, account))
+            judged += own
+        judged += itertools.chain.from_iterable(by_process.values())
+        return RssCapture(run, tuple(footprints), tuple(judged))
 
-    def _look_for_children(self) -> None:
-        with contextlib.suppress(OSError):
-            if self._launched and self._launched.children():
-                self._gaps.add(Caveat(CaveatKind.CHILDREN_NOT_WATCHED, self._launched.info))
+    def _accounts(self, chosen: Iterable[_Watched]) -> Iterator[tuple[_Watched, AccountReading]]:
+        deadline = time.monotonic() + _WALKING_SECONDS
+        for watched in chosen:
+            is_due = time.monotonic() < deadline and watched.latest[1].private <= _MAX_WALKED_BYTES
+            if is_due and not watched.is_over and (account := read_account(watched.process)):
+                yield watched, account
 
     def _sample(self, watched: _Watched) -> bool:
         try:
@@ -163,6 +191,8 @@ class RssInvestigation(Investigation):
         if before and watched.stack_start != before and watched.has_grown:
             watched.has_execed = watched.has_successor = True
             RssInvestigation.add(self, Process(watched.process.pid))
+        elif before and watched.stack_start != before:
+            watched.first_account = watched.cached = None
         return watched.has_execed
 
     def _read_details(self, watched: _Watched) -> None:
@@ -179,24 +209,20 @@ class RssInvestigation(Investigation):
             watched.mappings = changed_mappings(watched.first_regions, regions)
 
 
-def _footprint(watched: _Watched) -> Footprint:
-    times, values = (
-        [*watched.samples.times, watched.latest[0]],
-        [*watched.samples.values, watched.latest[1]],
-    )
-    if watched.rate is None:
-        sizes = np.array([[each.rss + each.swap for each in values]])
-        watched.rate = float(growth_per_second(times, sizes)[0])
+def _footprint(watched: _Watched, account: AccountChange) -> Footprint:
+    history = watched.history
+    rising = [each for each in (account.private, account.shared) if each and each.is_ongoing]
     return Footprint(
         watched.process.pid,
         watched.process.name,
-        tuple(round(each, 3) for each in times),
-        tuple(each.rss for each in values),
-        watched.rate > 0,
-        per_hour(watched.rate, times),
+        tuple(round(each, 3) for each in history.times),
+        tuple(each.rss for each in history.residents),
+        bool(rising),
+        sum(each.bytes_per_hour or 0 for each in rising) or None,
         watched.kinds,
         watched.mappings,
         watched.earlier_pids,
         watched.has_exited,
         watched.has_execed,
+        account,
     )

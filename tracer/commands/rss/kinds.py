@@ -15,9 +15,8 @@ def coarse_regions(resident: Resident) -> list[Region]:
 
     It stands in for smaps, which only root may read for another user's process.
     """
-    return [
-        Region(MemoryKind(kind), f"[{kind}]", 0, 0, size) for kind, size in vars(resident).items()
-    ]
+    kinds = (MemoryKind.ANONYMOUS, MemoryKind.FILE, MemoryKind.SHARED, MemoryKind.SWAP)
+    return [Region(kind, f"[{kind}]", 0, 0, getattr(resident, kind)) for kind in kinds]
 
 
 def by_kind(first: Sequence[Region], last: Sequence[Region]) -> tuple[Part, ...]:

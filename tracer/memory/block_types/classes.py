@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tracer.arch.cpu import ADDRESS_BITS
 from tracer.arrays import Words, inside
 from tracer.binary.symbolizer import ModuleNames
-from tracer.capture.model.census import BlockType, TypeKind
+from tracer.capture.model.block_types import BlockType, TypeKind
 from tracer.memory.block_types.pattern import Batch, Match, Pattern
 from tracer.memory.reachability.extents import Extents
 from tracer.memory.reachability.graph import Graph

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tracer.arrays import Words
 from tracer.binary.symbolizer import readable_names
-from tracer.capture.model.census import BlockType, TypeKind
+from tracer.capture.model.block_types import BlockType, TypeKind
 from tracer.memory.block_types.buffers import Buffers
 from tracer.memory.block_types.classes import Classes
 from tracer.memory.block_types.gobjects import GObjects

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tracer.capture.model.census import BlockType, TypeKind
+from tracer.capture.model.block_types import BlockType, TypeKind
 from tracer.memory.block_types.pattern import LOW_HALF, Batch, Match, Pattern, fits
 from tracer.memory.reachability.extents import Extents, Indexes
 from tracer.memory.reachability.graph import Graph

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tracer.arrays import Flags, Words, inside
-from tracer.capture.model.census import BlockType
+from tracer.capture.model.block_types import BlockType
 from tracer.memory.glibc.chunks import MAPPED_HEADER, is_mapped
 from tracer.memory.reachability.extents import Extents, Indexes, Pointers
 from tracer.memory.reachability.graph import Graph

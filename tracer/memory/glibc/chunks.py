@@ -4,12 +4,14 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
+from tracer.analysis.turnover import usable_sizes
 from tracer.arch.cpu import ADDRESS_BITS
 from tracer.arrays import Flags, Span, Words, index_in, inside
-from tracer.capture.model.census import Damage, DamageKind
+from tracer.capture.model.account import Damage, DamageKind
 from tracer.memory.glibc.arenas import FLAGS, MIN_CHUNK, Arenas, FreeList, Region
 from tracer.memory.glibc.free_lists import ListFollower, is_broken
 from tracer.memory.glibc.headers import IS_MAPPED, NOT_MAIN, PREVIOUS_IN_USE, read_headers
@@ -32,9 +34,9 @@ def is_mapped(sizes: Words) -> Flags:
     return np.asarray(sizes & np.uint64(15) == 0)
 
 
-def usable_sizes(requested: Words) -> Words:
-    """A chunk also has the use of the first word of the next."""
-    return np.maximum((requested + np.uint64(23)) & ~np.uint64(15), MIN_CHUNK) - np.uint64(8)
+def header_inside(sizes: Any) -> Any:
+    """Returns how much of each block is a header. One with a mapping of its own starts with it."""
+    return (sizes & 15 == 0) * MAPPED_HEADER
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from tracer.arrays import Span, Words
+from tracer.arrays import Span, Words, inside
 from tracer.memory.glibc.chunks import Chunks
 from tracer.memory.reachability.extents import Extents, Pointers
 from tracer.memory.reachability.graph import Graph, Roots, TooManyPointers
@@ -41,8 +41,7 @@ class Links:
         """
         extents = self.nodes.extents
         has_changed = ~chunks.has_same(extents.starts, extents.usable)
-        if self.nodes.marks is None:
-            has_changed &= ~self.nodes.is_recorded
+        has_changed &= ~self.nodes.is_recorded
         self.graph.keep(np.flatnonzero(has_changed).astype(np.int32), Place.CHANGING)
         return replace(
             self, stale=chunks.stale, is_complete=chunks.is_complete and self.is_complete
@@ -53,23 +52,34 @@ class Links:
         self.take_roots(self.stale)
         return self.take_roots(dead_stack_spans(image))
 
+    def roots_in(self, copy: Memory | None) -> Roots:
+        """Returns the sure pointers in some memory that is no block and is not stale."""
+        graph = Graph(len(self.nodes.extents))
+        for batch in copy.batches() if copy and len(self.nodes.extents) else ():
+            found = self.nodes.extents.pointers_in(*batch)
+            found = found.where(~found.is_weak & ~inside(found.addresses, self.stale))
+            graph.add_roots(found.addresses, found.targets)
+        return graph.roots()
+
     def take_roots(self, spans: Sequence[Span] | Words) -> Roots:
         sure, weak = self.graph.take_roots(spans), self.weak.take_roots(spans)
         return np.concatenate((sure[0], weak[0])), np.concatenate((sure[1], weak[1]))
 
 
-def link_blocks(memory: Memory, recorded: Recorded, chunks: Chunks, observe: Observer) -> Links:
-    """Finds every pointer to a block, in one pass over the memory.
+def link_blocks(
+    recorded: Recorded, chunks: Chunks, link: Callable[[Nodes, Chunks], Links]
+) -> Links:
+    """Has `link` find every pointer to a block.
 
     If all blocks have too many pointers, those that were not recorded count as roots.
     """
     if len(chunks.starts):
         with contextlib.suppress(TooManyPointers):
-            return link_nodes(memory, Nodes.of(recorded, chunks), chunks, observe)
+            return link(Nodes.of(recorded, chunks), chunks)
         chunks = replace(
             chunks, starts=chunks.starts[:0], sizes=chunks.sizes[:0], is_complete=False
         )
-    return link_nodes(memory, Nodes.of(recorded, chunks), chunks, observe)
+    return link(Nodes.of(recorded, chunks), chunks)
 
 
 def link_nodes(memory: Memory, nodes: Nodes, chunks: Chunks, observe: Observer) -> Links:

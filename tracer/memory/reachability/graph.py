@@ -147,6 +147,17 @@ class Graph:
             indirect[first[~is_entered]] = False
         return indirect
 
+    def losses(self, is_lost: Flags) -> tuple[Indexes, Flags]:
+        """Returns two things about each lost block: the directly lost one that it hangs from, or
+        itself; and whether it is lost directly although another points to it, as in a cycle.
+        """
+        lost, among = np.flatnonzero(is_lost).astype(np.int32), self.among(is_lost)
+        is_direct = ~among.indirectly_lost(np.ones(len(lost), bool))
+        forest = among.search(np.flatnonzero(is_direct).astype(np.int32))
+        is_entered = np.zeros(len(lost), bool)
+        is_entered[among.edges()[1]] = True
+        return lost[forest.tops()], is_direct & is_entered
+
     def among(self, chosen: Flags) -> Graph:
         """The edges between some blocks, numbered anew, with no roots."""
         sources, targets = self.edges()

@@ -1,18 +1,21 @@
 """The nodes of a scan: the recorded blocks, and every other block that glibc has handed out."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tracer.arrays import Flags, Words
-from tracer.memory.glibc.chunks import Chunks, usable_sizes
+from tracer.analysis.turnover import usable_sizes
+from tracer.arrays import Flags, Words, index_in
+from tracer.memory.glibc.chunks import Chunks
 from tracer.memory.reachability.extents import Extents
 from tracer.process.image.memory import places_in
 
 # Blocks are aligned to this, so the bits below it may hold a tag.
 _ALIGNMENT = 16
 _LARGEST_HEADER = 128
+# Most programs lose a little as they start. To make sure of that is not worth a pause.
+_NEGLIGIBLE_BYTES = 2**18
 _MIXERS = np.uint64(0x9E3779B97F4A7C15), np.uint64(0xC2B2AE3D27D4EB4F)
 
 Marks = NDArray[np.uint32]
@@ -27,6 +30,8 @@ class Recorded:
     from_glibc: Flags
     # Those that the allocator has back, though no free of them was seen.
     freed: Flags
+    # Where the blocks were that glibc had handed out at the start of the trace, in order.
+    older: Words
 
 
 @dataclass(frozen=True)
@@ -34,18 +39,22 @@ class Nodes:
     """The blocks of a scan, in the order of their addresses."""
 
     extents: Extents
-    # For each node: whether it was recorded. For each recorded block: whether it is a node.
+    # For each node: whether the probes saw it, and whether the scan must tell if it is lost.
     is_recorded: Flags
+    is_judged: Flags
+    # For each recorded block: whether it is a node.
     is_node: Flags
-    # Where no probe sees the frees: a hash of each block's first words, which a free overwrites.
+    # To see a free with no probe: a hash of each block's first words, which a free overwrites.
     marks: Marks | None = None
+    # Blocks that were not recorded count as kept if no more than this has no pointer.
+    negligible_bytes: int = 0
 
     @classmethod
     def of_chunks(cls, chunks: Chunks) -> Nodes:
-        """Takes every block in use as a recorded one."""
+        """Has every block in use judged."""
         sizes, every = chunks.sizes, np.ones(len(chunks.sizes), bool)
         extents = Extents(chunks.starts, sizes, sizes, sizes <= _LARGEST_HEADER)
-        return cls(extents, every, every, np.zeros(len(sizes), np.uint32))
+        return cls(extents, ~every, every, every[:0], np.zeros(len(sizes), np.uint32))
 
     @classmethod
     def of(cls, blocks: Recorded, chunks: Chunks) -> Nodes:
@@ -73,7 +82,19 @@ class Nodes:
             np.insert(recorded.usable, at, usable),
             np.insert(recorded.may_be_header, at, usable <= _LARGEST_HEADER),
         )
-        return cls(extents, np.insert(np.ones(len(recorded), bool), at, False), is_node)
+        is_recorded = np.insert(np.ones(len(recorded), bool), at, False)
+        is_old = index_in(blocks.older, others)[1]
+        is_judged = np.insert(np.ones(len(recorded), bool), at, is_old)
+        marks = np.zeros(len(extents), np.uint32) if is_old.any() else None
+        return cls(extents, is_recorded, is_judged, is_node, marks, _NEGLIGIBLE_BYTES)
+
+    def as_chunks(self) -> Extents:
+        """Returns the extents as a walk of the heap gives them, which is how types are told."""
+        extents = self.extents
+        if not self.is_recorded.any():
+            return extents
+        sizes = np.where(self.is_recorded, usable_sizes(extents.sizes), extents.sizes)
+        return replace(extents, sizes=sizes, usable=sizes)
 
 
 def marks_in(extents: Extents, pages: Words, rows: Words) -> tuple[NDArray[np.intp], Marks]:

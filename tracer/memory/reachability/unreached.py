@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 
-from tracer.arrays import Flags, Words, index_in
+from tracer.arrays import Flags, Records, Words, index_in
 from tracer.memory.glibc.headers import with_stale_headers
 from tracer.memory.reachability.extents import Pointers
 from tracer.memory.reachability.first_pass import Links
@@ -27,7 +27,9 @@ class Unreached:
         # Which of all the nodes they are.
         self.chosen: Flags = held_by == 0
         self.extents = links.nodes.extents.where(self.chosen)
-        self.is_recorded = links.nodes.is_recorded[self.chosen]
+        self.is_judged = links.nodes.is_judged[self.chosen]
+        # The judged blocks whose frees no probe sees.
+        self.is_walked = self.is_judged & ~links.nodes.is_recorded[self.chosen]
         self.graph = links.graph.among(self.chosen)
         self._marks = None if links.nodes.marks is None else links.nodes.marks[self.chosen]
         self._take_held = take_held
@@ -35,11 +37,11 @@ class Unreached:
         self._counted = -1, 0
 
     def count_lost(self) -> int:
-        """Counts the recorded blocks that nothing leads to."""
+        """Counts the judged blocks that nothing leads to."""
         for place, content in self._take_held():
             self.keep_by(place, content)
         if self._counted[0] != len(self.graph):
-            self._counted = len(self.graph), int((self.graph.reach()[self.is_recorded] == 0).sum())
+            self._counted = len(self.graph), int((self.graph.reach()[self.is_judged] == 0).sum())
         return self._counted[1]
 
     def among(self, roots: Roots) -> Roots:
@@ -61,12 +63,16 @@ class Unreached:
         values = np.concatenate([np.zeros(0, np.uint64), *(each.values for each in threads)])
         self.graph.keep(self.extents.targets(values)[1], Place.REGISTER)
         by_header = self.extents.targets(values + _CHUNK_HEADER)[1]
-        self.graph.keep(by_header[~self.is_recorded[by_header]], Place.REGISTER)
-        for each in threads if self._marks is not None else ():
+        self.graph.keep(by_header[~self.is_judged[by_header]], Place.REGISTER)
+        for each in threads:
             if not each.is_in_call:
-                self.graph.keep(
+                self.keep_walked(
                     self.extents.targets(each.values + _CHUNK_HEADER)[1], Place.REGISTER
                 )
+
+    def keep_walked(self, blocks: Records, place: Place) -> None:
+        """Keeps those of the blocks whose frees no probe sees."""
+        self.graph.keep(blocks[self.is_walked[blocks]].astype(np.int32), place)
 
     def pointers_in_changed(self, pages: Words, rows: Words, changed: Flags) -> Pointers:
         """Returns the pointers on the pages that have changed.
@@ -76,14 +82,14 @@ class Unreached:
         if self._marks is not None:
             blocks, marks = marks_in(self.extents, pages, rows)
             stale = with_stale_headers(self.extents.starts, self.extents.usable, pages, rows)
-            self.graph.keep(stale.astype(np.int32), Place.CHANGING)
-            self.graph.keep(blocks[marks != self._marks[blocks]].astype(np.int32), Place.CHANGING)
+            self.keep_walked(stale, Place.CHANGING)
+            self.keep_walked(blocks[marks != self._marks[blocks]], Place.CHANGING)
         # A pointer may lie across two pages.
         is_near = np.convolve(changed, np.ones(3))[1:-1] > 0
         found = self.extents.pointers_in(pages[is_near], rows[is_near])
         ends = (found.addresses + np.uint64(at) & ~np.uint64(PAGE - 1) for at in (0, 7))
         found = found.where(np.logical_or(*(index_in(pages[changed], end)[1] for end in ends)))
-        found.sources[~self.is_recorded[found.sources]] = -1
+        found.sources[~self.is_judged[found.sources]] = -1
         return found
 
 
@@ -94,8 +100,11 @@ def find_roots(
     search_further: Callable[[Unreached], None] = lambda unreached: None,
 ) -> tuple[Words, bool]:
     """Returns a root that leads to each block, or 0; and whether a weak pointer alone keeps one."""
-    held_by = links.graph.reach()
-    if held_by[links.nodes.is_recorded].all():
+    nodes, held_by = links.nodes, links.graph.reach()
+    is_open = (held_by == 0) & nodes.is_judged
+    is_negligible = nodes.extents.sizes[is_open].sum() <= nodes.negligible_bytes
+    if is_negligible and not nodes.is_recorded[is_open].any():
+        held_by[is_open] = Place.CHANGING
         return held_by, False
     unreached = Unreached(links, held_by, take_held)
     unreached.keep_by_registers(threads)

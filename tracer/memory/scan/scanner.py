@@ -18,7 +18,7 @@ from tracer.memory.reachability.extents import Extents, Pointers
 from tracer.memory.reachability.first_pass import Links, Observer
 from tracer.memory.reachability.graph import Roots
 from tracer.memory.reachability.nodes import Nodes
-from tracer.memory.reachability.roots import Place
+from tracer.memory.reachability.roots import Place, copy_globals
 from tracer.memory.reachability.unreached import Unreached, find_roots
 from tracer.memory.scan.file_roots import FileRoots
 from tracer.memory.scan.held_roots import HeldRoots
@@ -61,7 +61,7 @@ class ScannedBlocks(Protocol):
         """Marks the blocks that a walk of a running process may have taken for used."""
 
     def still_held(self, image: ProcessImage, nodes: Nodes, chosen: Flags) -> Flags:
-        """Marks those of the chosen nodes that have not been freed since. All were recorded."""
+        """Marks those of the chosen nodes that have not been freed since."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,8 @@ class _Reading:
     below_stacks: Roots
     # Whether the process ran during the pass.
     has_run: bool
+    # Where the globals pointed just before the blocks were listed.
+    earlier_roots: Roots
 
 
 class ScanFailed(Exception):
@@ -202,6 +204,7 @@ class Scanner:
 
         image = ProcessImage(self._mappings, memory, threads, self._objects)
         self._step = "listing its blocks"
+        variables = copy_globals(image) if watch else None
         links = self._blocks.link(image, before, self._checkpoint, observe)
         self._hashes.end_pass()
         if watch:
@@ -211,7 +214,8 @@ class Scanner:
             links = links.after_second_walk(self._blocks.walk(image))
         self._step = "following pointers"
         links.take_roots(dead)
-        return _Reading(image, links, links.drop_stale_roots(image), has_run)
+        earlier = links.roots_in(variables if has_run else None)
+        return _Reading(image, links, links.drop_stale_roots(image), has_run, earlier)
 
     def _result(self, reading: _Reading, pause: float = 0) -> Scanned:
         image, links = reading.image, reading.links
@@ -219,6 +223,9 @@ class Scanner:
             links, image.threads, self._held.take, functools.partial(self._search_further, reading)
         )
         self._checkpoint()
+        # These only name holders. The head of a list may have moved on to a block that is too new.
+        addresses, targets = reading.earlier_roots
+        links.graph.add_roots(addresses[held_by[targets] > 0], targets[held_by[targets] > 0])
         # The rings of an io_uring keep the user data of requests that have ended.
         has_rings = any(each.is_io_uring for each in self._mappings)
         kinds = list(CaveatKind)
@@ -260,7 +267,7 @@ class Scanner:
     def _confirm(self, reading: _Reading, unreached: Unreached) -> None:
         self._step = f"making sure of {counted(unreached.count_lost(), 'block')} with no pointer"
         may_be_free = self._blocks.may_be_free(reading.image, unreached.extents)
-        unreached.graph.keep(np.flatnonzero(may_be_free).astype(np.int32), Place.CHANGING)
+        unreached.keep_walked(np.flatnonzero(may_be_free), Place.CHANGING)
         confirmation = Confirmation(
             self._process,
             reading.image,
@@ -276,8 +283,6 @@ class Scanner:
         self._held.read_all(self._mappings)
         # A block that has been freed since was reachable, and so was all that it pointed to.
         nodes = reading.links.nodes
-        is_held = self._blocks.still_held(
-            reading.image, nodes, unreached.chosen & nodes.is_recorded
-        )
-        freed = np.flatnonzero(unreached.is_recorded)[~is_held]
+        is_held = self._blocks.still_held(reading.image, nodes, unreached.chosen & nodes.is_judged)
+        freed = np.flatnonzero(unreached.is_judged)[~is_held]
         unreached.graph.keep(freed.astype(np.int32), Place.CHANGING)

@@ -2,13 +2,13 @@
 
 import bisect
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tracer.arch.cpu import Registers
-from tracer.arrays import Words
+from tracer.arrays import Span, Words
 from tracer.binary.elf import ElfFile, MalformedElf
 from tracer.process.image.mappings import Mapping
 from tracer.process.image.memory import PAGE, Memory, is_touched
@@ -89,3 +89,14 @@ class ProcessImage:
         """Returns a C string, or nothing if it does not end in time."""
         text, end, _ = self.read_constant(address, most).partition(b"\0")
         return text if end else b""
+
+
+def variable_spans(objects: Iterable[LoadedObject]) -> list[Span]:
+    """Returns where the globals are, from the start of the first page of each."""
+    return [
+        (start - start % PAGE, start + segment.memory_size)
+        for each in objects
+        for segment in each.elf.segments
+        if segment.is_data
+        for start in [each.bias + segment.address]
+    ]

@@ -168,18 +168,6 @@ def places_in(pages: Words, addresses: Words) -> tuple[NDArray[np.intp], NDArray
     return which[is_there], places[is_there]
 
 
-def bytes_on(pages: Words, starts: Words, ends: Words) -> NDArray[np.int64]:
-    """Returns how many bytes of each span lie on these pages."""
-
-    def below(addresses: Words) -> NDArray[np.int64]:
-        within = addresses & np.uint64(PAGE - 1)
-        index = pages.searchsorted(addresses - within)
-        is_there = pages.take(index, mode="clip") == addresses - within
-        return np.asarray(index * PAGE + within.view(np.int64) * is_there)
-
-    return below(ends) - below(starts) if len(pages) else np.zeros(len(starts), np.int64)
-
-
 def data_spans(file: int, start: int, end: int) -> Iterator[tuple[int, int]]:
     """Yields the parts of a file that are no holes, in batches that overlap by a page."""
     while start < end:

@@ -7,7 +7,9 @@ from tracer.capture.model.heap import Resident
 from tracer.process.proc.process import Process
 
 _SIZES = re.compile(
-    rb"\nRssAnon:\s*(\d+) kB\nRssFile:\s*(\d+) kB\nRssShmem:\s*(\d+).*?VmSwap:\s*(\d+)", re.DOTALL
+    rb"\nVmSize:\s*(\d+).*?"
+    rb"\nRssAnon:\s*(\d+) kB\nRssFile:\s*(\d+) kB\nRssShmem:\s*(\d+).*?VmSwap:\s*(\d+)",
+    re.DOTALL,
 )
 _MAX_STATUS_BYTES = 2**16
 
@@ -29,4 +31,5 @@ class ResidentReader:
         found = found or _SIZES.search((self._process.live_folder() / "status").read_bytes())
         if not found:
             raise ProcessLookupError(f"process {self._process.pid} is exiting")
-        return Resident(*(int(each) * 1024 for each in found.groups()))
+        mapped, anonymous, file, shared, swap = (int(each) * 1024 for each in found.groups())
+        return Resident(anonymous, file, shared, swap, mapped)

@@ -4,12 +4,13 @@ import contextlib
 import difflib
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from tracer.errors import MemtraceError
-from tracer.process.proc.process import Process, Stat, all_pids, read_status
+from tracer.process.proc.cgroups import members_of
+from tracer.process.proc.process import Process, Stat, all_pids, descendants, read_status
 
 _KERNEL_NAME_BYTES = 15
 # For each interpreter: the options that replace a script by code, and those that take a value.
@@ -62,6 +63,36 @@ def require_by_name(patterns: Sequence[str]) -> list[Process]:
             raise _no_match(pattern)
         found += matched
     return found
+
+
+def find_in_cgroups(cgroups: Iterable[Path], known: Container[int] = ()) -> list[Process]:
+    """Leaves out memtrace and its helpers, which a service's own shell may have started."""
+    pids = {pid for each in cgroups for pid in members_of(each) if pid not in known}
+    if os.getpid() in pids:
+        pids -= {pid for pid, _, _ in descendants(os.getpid())}
+    return [process for process, _ in _named_processes(sorted(pids)) if not process.has_exited]
+
+
+def require_in_cgroups(cgroups: Sequence[Path]) -> list[Process]:
+    for each in cgroups:
+        if not find_in_cgroups([each]):
+            raise MemtraceError(
+                f"The cgroup {each} has no process.", "Start its service, and try again."
+            )
+    return find_in_cgroups(cgroups)
+
+
+def family_of(processes: Iterable[Process]) -> Iterator[Process]:
+    """Yields their living descendants. memtrace may be one, and is left out with its own."""
+    pending, seen = list(processes), {os.getpid()}
+    while pending:
+        with contextlib.suppress(OSError):
+            for pid in set(pending.pop().children()) - seen:
+                seen.add(pid)
+                with contextlib.suppress(OSError):
+                    if not (child := Process(pid)).has_exited:
+                        pending.append(child)
+                        yield child
 
 
 def matches(pattern: str, names: Sequence[str]) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracer.analysis.reading import Blocks, Described, Reading, Sample
+from tracer.analysis.reading import Blocks, Described, OriginSizes, Reading, Sample
 from tracer.analysis.trend import Series
 from tracer.arrays import Records, index_in
 from tracer.capture.model.stacks import DROPPED_STACK
@@ -34,6 +34,7 @@ class HeapHistory:
         self.entered_at = entered_at
         self.exec_time = 0
         self.earlier_execs = 0
+        self.began_with_exec = False
         self.ranges = Ranges()
         # An exec may be over before its event is read. The new program's RSS is none of this one's.
         self._space: AddressSpace | None = None
@@ -56,6 +57,7 @@ class HeapHistory:
             self.program,
             self.before_exec or self.earlier_execs,
         )
+        following.began_with_exec = bool(self.mm_id)
         return following
 
     def is_due(self, elapsed: float) -> bool:
@@ -69,11 +71,23 @@ class HeapHistory:
         self._samples.add(elapsed, self._sample(origins, other_bytes))
 
     def reading(
-        self, elapsed: float, blocks: Blocks, names: OriginNames, other_bytes: int = 0
+        self, started: int, elapsed: float, blocks: Blocks, names: OriginNames, other_bytes: int = 0
     ) -> Reading:
         times = (*self._samples.times, elapsed)
         samples = (*self._samples.values, self._sample(names.origins, other_bytes))
-        return Reading(self.process.pid, blocks, names.describe, times, samples, self.before_exec)
+        keys, rows = names.origins
+        own = rows["mm_id"] == self.mm_id
+        made = OriginSizes(keys[own], rows["smallest"][own], rows["largest"][own])
+        return Reading(
+            self.process.pid,
+            blocks,
+            names.describe,
+            times,
+            samples,
+            started,
+            made,
+            self.before_exec,
+        )
 
     def _sample(self, origins: Origins, other_bytes: int) -> Sample:
         keys, rows = origins

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tracer.analysis.trend import Series, growth_per_second, per_hour
+from tracer.analysis.stack_growth import stack_rates
+from tracer.analysis.trend import Series, per_hour
 from tracer.capture.model.caveats import Caveat, CaveatKind
 from tracer.capture.model.heap import AllocatorInfo, AllocatorKind, Holder, Source
 from tracer.capture.model.stacks import Frame, Stack
@@ -107,6 +108,7 @@ class GoHeap:
             for _, members in groups.values()
         ]
         sizes = np.array(rows, np.int64).reshape(len(groups), len(series))
+        rates = stack_rates(times, sizes, [stack for stack, _ in groups.values()])
         return [
             Holder(
                 self._process.pid,
@@ -120,7 +122,7 @@ class GoHeap:
                 growth_bytes=row[-1] - row[0],
             )
             for (stack, members), row, rate in zip(
-                groups.values(), rows, growth_per_second(times, sizes).tolist(), strict=True
+                groups.values(), rows, rates.tolist(), strict=True
             )
         ]
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from tracer.arch.cpu import ADDRESS_BITS
 from tracer.arrays import Words, inside
+from tracer.binary.go_code import is_go
 from tracer.process.image.image import ProcessImage
 from tracer.process.image.memory import PAGE, PAGE_WORDS, Memory, gather_words, is_touched, words_at
 
@@ -33,7 +34,10 @@ class GoSpans:
 
 def find_spans(image: ProcessImage) -> GoSpans | None:
     """The global mheap_ has a slice of all spans, whose capacity is 8,192 or more."""
-    memory = image.memory
+    memory, program = image.memory, image.objects[0].elf if image.objects else None
+    # The program of a core may be missing, and so have no sections to tell by.
+    if program and not is_go(program) and program.section(".text"):
+        return None
     for words in _globals(image):
         tables, lengths, room = words[:-2], words[1:-1], words[2:]
         is_slice = (tables % PAGE == 0) & (tables > 0) & (lengths > 0) & (lengths <= room)
@@ -41,8 +45,10 @@ def find_spans(image: ProcessImage) -> GoSpans | None:
             :_SAMPLE
         ].tolist():
             table, length = words[at : at + 2].tolist()
-            if is_touched(memory, table) and _layout(_read(memory, table, min(length, _SAMPLE))):
-                return _spans(_read(memory, table, length))
+            # The first spans are of small objects. Those of large ones do not show the layout.
+            first = min(length, _SAMPLE)
+            if is_touched(memory, table) and (layout := _layout(_read(memory, table, first))):
+                return _spans(_read(memory, table, length), layout)
     return None
 
 
@@ -78,9 +84,7 @@ def _layout(rows: Words) -> int:
     return 0
 
 
-def _spans(rows: Words) -> GoSpans | None:
-    if not (at := _layout(rows[: 2**12]) or _layout(rows)):
-        return None
+def _spans(rows: Words, at: int) -> GoSpans:
     starts, sizes = rows[:, _START], rows[:, at + 1]
     spans = np.column_stack((starts, starts + rows[:, _START + 1] % 2**32 * _GO_PAGE))
     counts, states = rows[:, at] & np.uint64(0xFFFF), rows[:, at] >> np.uint64(24) & np.uint64(255)

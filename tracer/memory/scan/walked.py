@@ -33,6 +33,20 @@ def find_glibc(image: ProcessImage) -> str | None:
     return next((path for path in paths if Arenas(image, path)), None)
 
 
+def link_and_type(
+    image: ProcessImage, observe: Observer, nodes: Nodes, chunks: Chunks
+) -> tuple[Links, Typed]:
+    """Makes the first pass, and learns the blocks' types on the way."""
+    finder = TypeFinder(image, nodes.as_chunks(), chunks.walked)
+
+    def observe_both(pages: Words, rows: Words, found: Pointers) -> None:
+        observe(pages, rows, found)
+        finder.observe(pages, rows, found)
+
+    links = link_nodes(image.memory, nodes, chunks, observe_both)
+    return links, finder.finish(links.graph)
+
+
 class WalkedBlocks:
     """Gives a scan every block in use, and learns their types as it passes."""
 
@@ -52,15 +66,7 @@ class WalkedBlocks:
         self.chunks = self.walk(image)
         if self.chunks.is_too_large:
             raise TooManyBlocks
-        nodes = Nodes.of_chunks(self.chunks)
-        finder = TypeFinder(image, nodes.extents, self.chunks.walked)
-
-        def observe_both(pages: Words, rows: Words, found: Pointers) -> None:
-            observe(pages, rows, found)
-            finder.observe(pages, rows, found)
-
-        links = link_nodes(image.memory, nodes, self.chunks, observe_both)
-        self.typed = finder.finish(links.graph)
+        links, self.typed = link_and_type(image, observe, Nodes.of_chunks(self.chunks), self.chunks)
         return links
 
     def walk(self, image: ProcessImage) -> Chunks:
