@@ -5,6 +5,7 @@ import platform
 import sys
 
 BENCHMARKS = (
+    "diagnosis",
     "heap",
     "guard",
     "startup",
@@ -21,7 +22,7 @@ BENCHMARKS = (
 )
 
 # These take many minutes, and run only by name.
-ENDURANCE = ("soak", "kills", "attaches")
+ENDURANCE = ("healthy", "soak", "kills", "attaches")
 
 chosen = sys.argv[1:] or BENCHMARKS
 if unknown := set(chosen) - {*BENCHMARKS, *ENDURANCE}:

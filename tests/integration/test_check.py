@@ -73,6 +73,9 @@ def test_a_parent_that_only_forks_is_judged_by_its_children():
 
 def test_a_running_wrapper_whose_child_is_older_than_the_trace():
     with Target("sh", "-c", f"{build('lost.c')}; true") as wrapper:
-        result = memtrace("leaks", "--check", "-f", "-d", 0.1, "-p", wrapper.pid)
+        result = memtrace("leaks", "--check", "-d", 0.1, "-p", wrapper.pid)
+        with Tracer("leaks", "--check", "-f", "-o", 0, "-p", wrapper.pid) as tracer:
+            wrapper.proceed()
+            tracer.stop(status=3)
     assert result.returncode == 1
     assert_unchecked(result.stderr, "1 child from before the trace")

@@ -18,8 +18,9 @@ def start(target):
 
 
 def assert_cut_short(tracer):
-    report = " ".join(tracer.wait().split())
-    assert report.startswith("Tracing was cut short")
+    tracer.wait_for("down too much, and are off")
+    report = " ".join(tracer.stop().split())
+    assert "Tracing was cut short" in report.partition("Allocator")[0]
     assert "Tracing stopped early" in report
     assert "--fast" in report
     assert "LOST" not in report

@@ -34,7 +34,7 @@ NOINLINE static void reads_a_file(char *start, long size)
 
 int main(int argc, char **argv)
 {
-    char *pool = reserve(512 * MB, IS("shared") ? MAP_SHARED : MAP_PRIVATE);
+    char *pool = reserve(512 * MB, MAP_PRIVATE);
 
     madvise(pool, 512 * MB, MADV_NOHUGEPAGE);
     pause_at("ready");
@@ -57,7 +57,9 @@ int main(int argc, char **argv)
             usleep(2000);
         if (IS("heap"))
             memset(keep(malloc(100000)), 1, 100000);
-        if (IS("anonymous") || IS("shared"))
+        if (IS("shared"))
+            fills_pool(reserve(102400, MAP_SHARED), 100000);
+        if (IS("anonymous"))
             fills_pool(pool + tick * 100000, 100000);
         if (IS("step") && tick == 80)
             fills_pool(pool, 50 * MB);

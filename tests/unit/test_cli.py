@@ -31,7 +31,7 @@ def test_shell_completion():
         "COMP_WORDS": "memtrace leaks --fa",
         "COMP_CWORD": "2",
     }
-    assert memtrace(env=environment).stdout == "plain,--fast\n"
+    assert memtrace(env=environment).stdout == "plain,--fast\nplain,--fail-on\n"
 
 
 @pytest.mark.parametrize(

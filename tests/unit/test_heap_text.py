@@ -11,8 +11,9 @@ from tracer.analysis.callers import is_wrapper
 from tracer.capture.format.opening import open_capture
 from tracer.capture.model.heap import Scan
 from tracer.capture.model.stacks import Frame, Stack
-from tracer.render.heap_verdict import verdict
+from tracer.render.report import text_report
 from tracer.render.stack_text import stack_lines
+from tracer.render.view import View
 
 
 def test_folding_accounts_for_every_frame():
@@ -50,9 +51,11 @@ def test_what_counts_as_a_wrapper(function, expected):
 def test_the_opening_claims_no_more_than_the_scan_shows_and_hides_no_large_holder():
     capture = open_capture(ROOT / "tests/samples/1-leaks.mtrace")
     large, small = (replace(each, lost_bytes=0, lost_count=0) for each in capture.holders[:2])
-    large = replace(large, bytes=2**20, is_growing=False)
-    holders = [replace(small, bytes=1024, is_growing=True), large]
+    large = replace(large, bytes=2**21, is_growing=False)
+    holders = (replace(small, bytes=2**20, is_growing=True), large)
     unsure = replace(capture.activity[0], scan=Scan(1, 1, 0, True, is_lower_bound=True))
-    opening = verdict(replace(capture, activity=(unsure,)), holders)
-    assert opening.startswith("Nothing is provably lost")
-    assert "Another 1.0 MiB" in opening
+    text = text_report(replace(capture, activity=(unsure,), holders=holders), View())
+    opening = " ".join(text.partition("\n\n")[0].split())
+    assert "1.0 MiB" in opening
+    assert opening.endswith("Nothing is provably lost.")
+    assert " 2.0 MiB in " in text

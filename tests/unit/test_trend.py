@@ -13,6 +13,8 @@ STEADY = {
     "two steps": lambda t, noise: 1000 * (t > 60) + 1000 * (t > 90),
     "a cache that fills": lambda t, noise: 100 * min(t, 65) + noise,
     "a cache that fills ever more slowly": lambda t, noise: 9000 * (1 - 0.93**t),
+    "three steps at the start": lambda t, noise: 1000 * min(t // 8, 3),
+    "steps that shrink": lambda t, noise: 9000 * (t > 10) + 2000 * (t > 40) + 590 * (t > 70),
     "a burst that drains": lambda t, noise: 100 * t * (t < 90) + noise,
     "a sawtooth": lambda t, noise: 100 * (t % 17) + noise,
 }
@@ -21,6 +23,7 @@ STEADY = {
 GROWING = {
     "a line": lambda t, noise: 100 * t + noise,
     "stairs": lambda t, noise: 1000 * (t // 10),
+    "a few large steps": lambda t, noise: 3000 * ((t + 25) // 30) * (t < 94) + 9000 * (t >= 94),
     "a leak under a sawtooth": lambda t, noise: 100 * t + 100 * (t % 9),
     "a leak after a large start": lambda t, noise: 100 * t + 10**6 * (t > 3),
     "a leak that starts late": lambda t, noise: 100 * max(0, t - 45),
@@ -52,6 +55,13 @@ def test_a_pool_whose_blocks_come_and_go_at_random(blocks):
     leak = np.linspace(0, 20 * blocks**0.5, 41)
     assert growth_per_second(times, steady).astype(bool).mean() < 0.01
     assert growth_per_second(times, steady + leak).astype(bool).mean() > 0.98
+
+
+@pytest.mark.parametrize("end", range(65, 128, 7))
+def test_a_buffer_that_doubles(end):
+    times = np.linspace(0, end, 64)
+    sizes = 2 ** np.floor(np.log2(times + 1))
+    assert growth_per_second(times.tolist(), sizes[None])[0] == pytest.approx(1, rel=0.6)
 
 
 def test_a_short_trace_tells_nothing():

@@ -198,11 +198,11 @@ def _lost_series(
     """Returns how much of what each stack has lost it had made by each sample."""
     if not is_lost.any():
         return None
-    series = np.zeros((len(grouping.groups), len(reading.times)), np.int64)
+    series = np.zeros((len(grouping.groups), len(reading.times) + 1), np.int64)
     seconds = (blocks.time[is_lost].astype(np.int64) - reading.started) / 1e9
-    columns = np.searchsorted(reading.times[:-1], seconds)
+    columns = np.searchsorted(reading.times, seconds)
     np.add.at(series, (grouping.of_item[is_lost], columns), sizes[is_lost].astype(np.int64))
-    return series.cumsum(axis=1)
+    return series[:, :-1].cumsum(axis=1)
 
 
 def _trends(

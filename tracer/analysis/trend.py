@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 # A shorter trace gets no verdict of growth, and the next shorter no rate.
 LEAST_SECONDS_FOR_VERDICT = 3
 LEAST_SECONDS_FOR_RATE = 5
-LEAST_STEPS, _LEAST_STEP_SHARE = 3, 0.02
-_MOST_GAPS = 2.2
+LEAST_STEPS, _LEAST_STEP_SHARE = 3, 0.05
+# Stairs rise by this much of their height in steps. Their next gap is up to this much longer.
+_IN_STEPS, _MOST_GAPS = 0.8, 2.2
 _NEARLY_ALL = 0.97
 _SLOWING = 0.3
 # By chance alone, the floor of a steady pool often rises by once or twice its noise.
@@ -54,7 +55,9 @@ def growth_per_second(
     is_rise = rises > least[:, None]
     # Rises that follow each other are one step.
     is_last = is_rise & ~np.pad(is_rise[:, 1:], ((0, 0), (0, 1)))
-    for row in np.flatnonzero(~is_growing & (is_last.sum(axis=1) >= least_steps)).tolist():
+    is_stairs = (rises * is_rise).sum(axis=1) >= _IN_STEPS * rises.sum(axis=1)
+    is_stairs &= is_last.sum(axis=1) >= least_steps
+    for row in np.flatnonzero(is_stairs & ~is_growing).tolist():
         rates[row] = _rate_of_steps(times, floor[row], np.flatnonzero(is_last[row]) + 1)
     return rates
 

@@ -138,6 +138,7 @@ class _Ties:
                 lost_bytes=0,
                 lost_count=0,
                 held_by=survey.roots[roots[at]],
+                grows_with=-1 - int(roots[at]),
                 is_growing=bool(may_grow[at]),
                 replaced_bytes=round(holder.bytes * shares[at]),
             )

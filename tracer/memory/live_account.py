@@ -17,7 +17,7 @@ from tracer.memory.regions import Region, read_regions
 from tracer.memory.scan.stopped_threads import state_in_proc
 from tracer.memory.scan.walked import find_glibc
 from tracer.process.image.image import ProcessImage
-from tracer.process.image.memory import Checkpoint, no_checkpoint
+from tracer.process.image.memory import PAGE, Checkpoint, no_checkpoint
 from tracer.process.proc.address_space import AddressSpace
 from tracer.process.proc.loader import loaded_objects
 from tracer.process.proc.mappings import read_mappings
@@ -94,7 +94,10 @@ def _read(process: Process, checkpoint: Checkpoint) -> AccountReading:
 
 def _missed_share(regions: Sequence[Region], pages: Words, chunks: Chunks) -> float:
     heaps = pages[inside(pages, [(e.start, e.end) for e in regions if e.kind == MemoryKind.HEAP])]
-    return 1 - float(inside(heaps, heap_spans(chunks)).mean()) if len(heaps) else 1
+    if not len(heaps):
+        return float(bool(len(chunks.walked)))
+    missed = PAGE * int((~inside(heaps, heap_spans(chunks))).sum()) + chunks.missed_bytes
+    return missed / max(PAGE * len(heaps), int(chunks.sizes.sum()))
 
 
 def _pinned(chunks: Chunks, pages: Words) -> tuple[NDArray[np.intp], NDArray[np.int64]]:

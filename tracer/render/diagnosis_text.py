@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator, Sequence
 
 from tracer.analysis.accounting import LEAST_GROWTH, is_managed
-from tracer.analysis.diagnosis import Diagnosis
+from tracer.analysis.diagnosis import Diagnosis, Subject
 from tracer.analysis.finding import Cause, Finding
-from tracer.capture.model.account import PartKind
+from tracer.capture.model.account import Growth, PartKind
 from tracer.capture.model.caveats import CaveatKind
 from tracer.capture.model.heap import Holder, Source
 from tracer.capture.model.run import Run
@@ -61,7 +61,7 @@ def rise_without_finding(diagnosis: Diagnosis, run: Run) -> str | None:
         (each.account.private, each, each.account)
         for each in diagnosis.subjects
         if each.account and each.account.private
-        if each.account.first.total or each.account.private.bytes >= _STARTING_BYTES
+        if each.account.first.total or _has_more_than_started(each, each.account.private)
     ]
     if not grown:
         return None
@@ -80,6 +80,11 @@ def rise_without_finding(diagnosis: Diagnosis, run: Run) -> str | None:
     if growth.level_seconds >= _LEVEL_SHARE * subject.seconds:
         return f"{text}, and then no more for {format_duration(growth.level_seconds)}."
     return f"{text}. Only a longer trace can tell whether that goes on."
+
+
+def _has_more_than_started(subject: Subject, growth: Growth) -> bool:
+    """A command that was launched grows from nothing, and a short one is over by now."""
+    return growth.bytes >= _STARTING_BYTES and (subject.is_judged or not subject.has_ended)
 
 
 def evidence(
@@ -113,7 +118,7 @@ def evidence(
 
 
 def _size(holder: Holder) -> int:
-    return holder.touched(holder.weight - holder.replaced_bytes)
+    return holder.weight if holder.source == Source.GO else holder.added_bytes
 
 
 def _entry(rank: int, finding: Finding, run: Run) -> RankedStack:

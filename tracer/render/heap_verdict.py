@@ -138,6 +138,8 @@ def _calm(capture: HeapCapture, diagnosis: Diagnosis) -> Iterator[str]:
         yield f"{subject} allocated nothing in {span}, and {children} ended with no loss."
     else:
         yield f"Saw no allocation by {subject} in {span}, so this says nothing about leaks."
+        if diagnosis.is_judged and _has_accounts(capture):
+            yield "Its private memory did not grow."
 
 
 def _state(diagnosis: Diagnosis, heap: Sequence[Holder]) -> str:

@@ -184,7 +184,7 @@ class HeapInvestigation(Investigation):
         return f"{self._allocation_rate:,.0f} allocations/s  {format_size(outstanding)} outstanding"
 
     def stop(self) -> None:
-        self._reader.stop()
+        self._reader.stop(self._heaps.values())
         self._fallback.stop()
         self._holds.stop()
         self._kernel.dispatch()

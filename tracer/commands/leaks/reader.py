@@ -61,8 +61,13 @@ class HeapReader:
     def start(self) -> None:
         self._started_at = time.monotonic_ns()
 
-    def stop(self) -> None:
-        self._stopped_at = time.monotonic_ns()
+    def stop(self, heaps: Collection[Attachment]) -> None:
+        """Takes the last sample. The processes go on changing while they are scanned."""
+        self._stopped_at, origins = time.monotonic_ns(), self._tables.origins()
+        elapsed = (self._stopped_at - self._started_at) / 1e9
+        for heap in heaps:
+            if not (heap.is_detached or heap.process.has_exited):
+                heap.history.add_sample(elapsed, origins, heap.go_bytes)
 
     @property
     def has_stopped(self) -> bool:
@@ -130,7 +135,7 @@ class HeapReader:
         return HeapReading(
             replace(recorded, reachability=outcome.reachability, survey=outcome.survey),
             self._coverage(heap, usage, recorded),
-            totals.peak(heap.mm_id, self._started_at),
+            (outcome.earlier_totals or totals).peak(heap.mm_id, self._started_at),
             tuple(heap.allocators),
             freed,
             ranges,

@@ -55,6 +55,8 @@ class ScanOutcome:
     # The tables as the scan began. The probes stay for it, but what comes later is not reported.
     blocks: Blocks | None = None
     totals: Totals | None = None
+    # From just before the scan, which the peak must not take in either.
+    earlier_totals: Totals | None = None
     survey: Survey | None = None
     # A census stands in for the scan once the probes are off.
     census: Scan | None = None
@@ -164,9 +166,10 @@ class HeapScanner:
     ) -> ScanOutcome:
         """`first` is its account at the start of the trace."""
         method = Scanner.scan_paused if self._options.pause else Scanner.scan_gently
+        earlier = self._tables.totals(heap.mm_id)
         outcome = self._scan(heap, usage, method, first)
         self._supervisor.let_go()
-        return outcome
+        return replace(outcome, earlier_totals=earlier)
 
     def scan_at_exit(self, heap: Attachment, usage: Usage, hold: Hold) -> ScanOutcome:
         def scan_held(scanner: Scanner) -> Scanned:

@@ -57,6 +57,8 @@ class Chunks:
     states: Sequence[Span] = ()
     is_complete: bool = False
     is_too_large: bool = False
+    # What was not found of the blocks with a mapping of their own, by glibc's count of them.
+    missed_bytes: int = 0
     damage: tuple[Damage, ...] = ()
 
     @property
@@ -117,6 +119,7 @@ def walk_chunks(image: ProcessImage, path: str, room: int | None = None) -> Chun
         sizes=sizes,
         tops=tops,
         states=arenas.states(),
+        missed_bytes=max(0, (total or 0) - int(mapped[:, 1].sum())),
         is_complete=is_whole and int(mapped[:, 1].sum()) == total,
         damage=(*found.damage, *(Damage(DamageKind.SIZE, each) for each in wrong_sizes)),
     )

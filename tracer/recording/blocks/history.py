@@ -73,8 +73,10 @@ class HeapHistory:
     def reading(
         self, started: int, elapsed: float, blocks: Blocks, names: OriginNames, other_bytes: int = 0
     ) -> Reading:
-        times = (*self._samples.times, elapsed)
-        samples = (*self._samples.values, self._sample(names.origins, other_bytes))
+        """It ends with the sizes of now, unless there is a sample from `elapsed` already."""
+        times, samples = tuple(self._samples.times), tuple(self._samples.values)
+        if not times or times[-1] != elapsed:
+            times, samples = (*times, elapsed), (*samples, self._sample(names.origins, other_bytes))
         keys, rows = names.origins
         own = rows["mm_id"] == self.mm_id
         made = OriginSizes(keys[own], rows["smallest"][own], rows["largest"][own])
