@@ -9,9 +9,11 @@ import pytest
 from harness import Target, Tracer, build, held_by, report_of
 
 from tracer.kernel.page_tables import populated_spans
+from tracer.process.proc.cgroups import find_cgroup, find_unit
 from tracer.process.proc.mappings import read_mappings
 from tracer.process.proc.pages import touched_pages
 from tracer.process.proc.process import Process
+from tracer.process.proc.selection import find_in_cgroups
 
 CGROUPS = Path("/sys/fs/cgroup")
 LIMIT = 8 * 2**20
@@ -57,3 +59,11 @@ def test_an_old_kernels_page_tables_show_what_was_touched():
         pages = touched_pages(process, [vast])
     assert sum(end - start for start, end in spans) <= 3 * 2**30
     assert any(abs(page - vast.start - 2**39) < 2**22 for page in pages.tolist())
+
+
+def test_a_unit_is_found_by_its_cgroup(confined):
+    (unit := CGROUPS / "system.slice/mail.service").mkdir(parents=True)
+    with Target(build("growth.c"), "flat") as target:
+        (unit / "cgroup.procs").write_text(str(target.pid))
+        assert find_cgroup("/system.slice/mail.service") == find_unit("mail") == unit
+        assert [each.pid for each in find_in_cgroups([unit.parent])] == [target.pid]
