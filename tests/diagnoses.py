@@ -148,6 +148,10 @@ FAULTS = [
     in_c("cache-and-audit", "growing", "audit", held_by="audit_trail", rate=60_000),
     in_c("cache-and-its-twin", "growing", "audit", held_by="audit_trail", rate=300_000),
     in_c("cache-and-its-twin", "growing", "audit", rate=300_000, allocator="jemalloc"),
+    in_c("cache-and-a-slow-twin", "growing", "audit", rate=100_000, allocator="jemalloc"),
+    in_c("resizing", "growing", "extend_log", rate=500_000),
+    in_c("after-warm-up", "growing", "audit", rate=100_000),
+    in_c("in-a-thread", "growing", part="used", options=RSS),
     in_c("mappings", "growing", "map_buffer", rate=6.55e6),
     in_c("pool", "growing", rate=4e6),
     in_cpp(
@@ -187,6 +191,7 @@ HEALTHY = [
     in_c("cache"),
     in_c("cache", allocator="jemalloc"),
     in_c("cache", options=FAST),
+    in_c("cache", options=(*FAST, "--sample", "16k")),
     in_c("varied-cache"),
     in_c("warm-up"),
     in_c("trickle"),

@@ -138,6 +138,19 @@ NOINLINE void append_output(size_t size)
     output_size += size;
 }
 
+NOINLINE void extend_log(size_t size)
+{
+    output_buffer = realloc(output_buffer, output_size + size);
+    memset(output_buffer + output_size, 1, size);
+    output_size += size;
+}
+
+static void *open_sessions(void *unused)
+{
+    for (;; usleep(500))
+        open_session();
+}
+
 NOINLINE void load_batch(void)
 {
     for (int i = 0; i < 500; i++)
@@ -254,6 +267,12 @@ static void grow(const char *how)
         queue_reply(), queue_reply(), send_reply();
     if (IS("doubling"))
         append_output(20000);
+    if (IS("resizing"))
+        extend_log(5000);
+    if (IS("after-warm-up"))
+        audit(tick < 200 ? 40000 : 1000);
+    if (IS("in-a-thread") && !tick)
+        pthread_create(&thread, NULL, open_sessions, NULL);
     if (IS("steps") && tick % 170 == 30)
         load_batch();
     if (IS("many-paths"))
@@ -262,6 +281,8 @@ static void grow(const char *how)
         audit(600);
     if (IS("cache-and-its-twin"))
         audit(1000), audit(1000), audit(1000);
+    if (IS("cache-and-a-slow-twin"))
+        audit(1000);
     if (IS("mappings"))
         map_buffer();
     if (IS("pool") && !pool)
@@ -284,7 +305,7 @@ static void stay(const char *how)
         audit(100000);
     if (IS("trickle") && tick % 10 == 0)
         audit(32);
-    if (IS("reserving") && tick % 20 == 0)
+    if (IS("reserving") && tick % 50 == 0)
         history[kept++] = malloc(256 * MB);
     if (IS("batches")) {
         free(history[tick % 130]);

@@ -19,6 +19,7 @@ from tracer.capture.model.heap import HeapActivity, HeapCapture, Holder, Source
 from tracer.capture.model.processes import ProcessInfo
 from tracer.capture.model.run import Host, Run
 from tracer.capture.model.stacks import Frame, Stack
+from tracer.process.proc.mappings import latest_of, parse_mappings
 from tracer.render.report import text_report
 from tracer.render.view import View
 
@@ -69,7 +70,9 @@ def test_turnover_leaves_what_the_heap_has_really_gained():
         leaked = np.full(generator.integers(300, 900), 9000 + 8)
         sizes = np.append(replacing, leaked).astype(np.uint64)
         groups = (np.arange(len(sizes)) >= count).astype(int)
-        new = NewBlocks(groups, 2, sizes, sizes, np.ones(len(sizes)), np.zeros(len(sizes), bool))
+        new = NewBlocks(
+            groups, 2, sizes, sizes, np.ones(len(sizes)), np.zeros(len(sizes), bool), np.arange(2)
+        )
         cache, leak = replaced_in_walks(new, first, np.append(first[count:], sizes))
         assert cache > 0.9
         assert leak == 0
@@ -149,3 +152,19 @@ def test_a_longer_trace_is_a_regression_only_at_a_higher_rate(size, share):
     old = capture_of(lost("leak", MB, is_growing=True))
     new = capture_of(lost("leak", size, is_growing=True), seconds=30)
     assert compare(old, new).share == pytest.approx(share, abs=0.01)
+
+
+def test_a_mapping_that_the_kernel_lists_twice_counts_once():
+    lines = ("1000-2000", "4000-5000", "4000-6000", "4000-7000", "7000-9000")
+    assert latest_of(parse_mappings("".join(f"{e} rw-p 0 00:00 0\n" for e in lines))) == [0, 3, 4]
+
+
+def test_a_loss_that_workers_inherit_counts_once():
+    old = [lost("make", 9 * MB, pid, is_old=True, source=Source.CENSUS) for pid in (1, 2, 3)]
+    (finding,) = diagnose(capture_of(untraced=tuple(old))).findings
+    assert finding.bytes == 9 * MB
+
+
+def test_turnover_is_no_change():
+    old, new = (Holder(1, stack("put"), size, 9, replaced_bytes=size) for size in (MB, 3 * MB))
+    assert compare(capture_of(old), capture_of(new)).total == 0

@@ -64,6 +64,10 @@ def test_a_buffer_that_doubles(end):
     assert growth_per_second(times.tolist(), sizes[None])[0] == pytest.approx(1, rel=0.6)
 
 
+def test_growth_that_goes_on_after_a_warm_up():
+    assert rates(lambda t, noise: 100 * t + 10**4 * min(t, 35)) == pytest.approx(100)
+
+
 def test_a_short_trace_tells_nothing():
     assert not growth_per_second([t / 10 for t in range(20)], np.arange(20)[None, :]).any()
 

@@ -165,7 +165,9 @@ def explain(
     unheld = min(rest, history.private_change - elsewhere - _taken(own, rounding))
     others = (each for each in own if not (each.keeps_more or each.lost_count))
     best = max(others, key=lambda each: each.added_bytes, default=None)
-    if private.is_ongoing and best and _may_hold(best, rest):
+    # A launched program's stacks also hold all that it took to start.
+    is_held = unheld < least and not history.is_new
+    if private.is_ongoing and best and _may_hold(best, rest, is_held=is_held):
         rate = part_of(private, min(rest, best.added_bytes)).bytes_per_hour
         grown = replace(best, is_growing=True, bytes_per_hour=rate)
         return change, [grown if each is best else each for each in holders]
@@ -184,10 +186,10 @@ def is_managed(holder: Holder, managed: ManagedHeap | None) -> bool:
     return at is None or holder.stack.frames[at].module in (managed.module, ANONYMOUS_CODE)
 
 
-def _may_hold(holder: Holder, growth: int) -> bool:
+def _may_hold(holder: Holder, growth: int, *, is_held: bool) -> bool:
     # Go lets its heap reach twice what is live, and its profile is up to two collections old.
     least = growth / (8 if holder.source == Source.GO else 2)
-    return least <= holder.added_bytes <= 1.5 * growth
+    return least <= holder.added_bytes and (is_held or holder.added_bytes <= 1.5 * growth)
 
 
 def _taken(holders: Sequence[Holder], rounding: float) -> int:

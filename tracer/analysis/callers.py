@@ -78,7 +78,15 @@ def site_key(frame: Frame) -> tuple[str, int]:
 
 
 def _is_own(frame: Frame, wrappers: Collection[str]) -> bool:
+    # With no debug information to go by, a name that says so is taken at its word.
+    if not frame.line and frame.function and _is_named_allocator(frame.function):
+        return False
     return not (is_wrapper(frame) or (wrappers and function_key(frame) in wrappers))
+
+
+@functools.lru_cache(maxsize=2**16)
+def _is_named_allocator(function: str) -> bool:
+    return "alloc" in plain_name(function).rpartition("::")[2].lower()
 
 
 def is_wrapper(frame: Frame) -> bool:

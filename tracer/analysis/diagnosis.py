@@ -18,6 +18,7 @@ from tracer.capture.model.run import Run
 _WEIGHT_OF_OLD = 0.01
 # Free memory that piles up is a finding from this size, if it is this much of the growth.
 _LEAST_NEW_FREE, _LEAST_FREE_SHARE = 2**22, 0.4
+_MOST_BURST = 3
 _PRIVATE_PARTS = [each for each in PartKind if each not in (PartKind.SHARED, PartKind.FILES)]
 
 
@@ -119,7 +120,7 @@ def _growing(subject: Subject) -> Iterator[Finding]:
     account = subject.account
     managed, growth = (account.managed, account.private) if account else (None, None)
     own = [each for each in subject.holders if not is_managed(each, managed)]
-    for finding in growing_findings(own):
+    for finding in (_sustained(each, subject.seconds, growth) for each in growing_findings(own)):
         if finding.holders[0].source != Source.FAULTS or not account:
             yield finding
         # Pages come and go, so only the account tells whether they add up to anything.
@@ -127,6 +128,19 @@ def _growing(subject: Subject) -> Iterator[Finding]:
             size = min(finding.bytes, growth.bytes)
             rate = min(finding.bytes_per_hour or 0, growth.bytes_per_hour or 0) or None
             yield replace(finding, bytes=size, change=size, bytes_per_hour=rate)
+
+
+def _sustained(finding: Finding, seconds: float, growth: Growth | None) -> Finding:
+    """Leaves out a warm-up, and the room that a buffer has gained ahead of its use."""
+    if not (rate := finding.bytes_per_hour):
+        return finding
+    if finding.holders[0].untouched_bytes and growth and growth.bytes_per_hour:
+        rate = min(rate, growth.bytes_per_hour)
+    size = round(rate * seconds / 3600)
+    if finding.bytes <= _MOST_BURST * size:
+        return replace(finding, bytes_per_hour=rate)
+    count = max(1, (finding.count or 0) * size // finding.bytes)
+    return replace(finding, bytes=size, change=size, count=count, bytes_per_hour=rate)
 
 
 def _maps_shared(finding: Finding, other: Finding) -> bool:
@@ -139,9 +153,10 @@ def _maps_shared(finding: Finding, other: Finding) -> bool:
 
 
 def _serves(finding: Finding, other: Finding) -> bool:
-    """Whether it is a runtime's own record of a managed heap, which grows along with that."""
+    """Whether it is a runtime's record of its heap or its goroutines, and grows with those."""
     managed = other.cause == Cause.RUNTIME and other.account and other.account.managed
     is_runtimes = managed and finding.caller and finding.caller.module == managed.module
+    is_runtimes = is_runtimes or (other.part == PartKind.GO_STACKS and not finding.caller)
     return bool(is_runtimes) and finding.bytes < other.bytes
 
 
@@ -161,8 +176,9 @@ def _account_findings(subject: Subject, account: AccountChange) -> Iterator[Find
             e.added_bytes + (e.lost_bytes or 0) for e in subject.holders if _is_in_heap(e, account)
         )
         part = max(
-            (each for each in _PRIVATE_PARTS if each != PartKind.FREE),
+            (each for each in _PRIVATE_PARTS if each != PartKind.FREE and account.of(each) > 0),
             key=lambda each: account.of(each) - traced * (each == PartKind.USED),
+            default=PartKind.ANONYMOUS,
         )
         yield finding(_cause_in(part, account), growth, part)
     if not subject.has_ended and account.walk:
@@ -221,31 +237,42 @@ def _across_processes(run: Run, findings: Sequence[Finding]) -> Iterator[Finding
     names = {each.pid: each.name for each in run.processes}
     equal: dict[Hashable, list[dict[int, Finding]]] = defaultdict(list)
     for each in sorted(findings, key=lambda each: -_weight(each)):
-        code = site_key(each.caller) if each.caller else (names.get(each.pid), each.part, each.type)
+        code = (
+            site_key(each.caller) if each.caller else (names.get(each.pid), each.part, _size(each))
+        )
         rows = equal[each.cause, code, each.is_old, each.caller and each.caller.module]
         row = next((row for row in rows if each.pid not in row), None)
         if row is None:
             rows.append(row := {})
         row[each.pid] = each
-    for row in (row for rows in equal.values() for row in rows):
-        first, *others = members = list(row.values())
-        yield (
-            first
-            if not others
-            else replace(
-                first,
-                bytes=sum(each.bytes for each in members),
-                count=first.count and sum(each.count or 0 for each in members),
-                bytes_per_hour=sum(each.bytes_per_hour or 0 for each in members) or None,
-                change=sum(each.change for each in members),
-                earlier_bytes=sum(each.earlier_bytes for each in members),
-                holders=tuple(holder for each in members for holder in each.holders),
-                other_pids=tuple(each.pid for each in others),
-            )
-        )
+    yield from (_added_up(list(row.values())) for rows in equal.values() for row in rows)
+
+
+def _size(finding: Finding) -> Hashable:
+    """Returns what is known of the blocks of a finding that has no stack."""
+    increased = finding.part == PartKind.USED and finding.account and finding.account.increased
+    return increased.size if increased else finding.type
+
+
+def _added_up(members: Sequence[Finding]) -> Finding:
+    """What is older than the trace counts once, since workers inherit it from their parent."""
+    first = replace(members[0], other_pids=tuple(each.pid for each in members[1:]))
+    if len(members) == 1 or (first.is_old and first.cause == Cause.LOST):
+        return first
+    return replace(
+        first,
+        bytes=sum(each.bytes for each in members),
+        count=first.count and sum(each.count or 0 for each in members),
+        bytes_per_hour=sum(each.bytes_per_hour or 0 for each in members) or None,
+        change=sum(each.change for each in members),
+        holders=tuple(holder for each in members for holder in each.holders),
+    )
 
 
 def _weight(finding: Finding) -> float:
+    # Go's heap also grows by garbage, and with no stack nothing says that this is more.
+    if finding.part in GO_HEAP:
+        return finding.change / 2
     return finding.change + _WEIGHT_OF_OLD * (
         finding.earlier_bytes + finding.bytes * finding.is_old
     )

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import chain
 
+import numpy as np
+
 from tracer.analysis.callers import blamed_frame
 from tracer.analysis.function_names import plain_name
 from tracer.analysis.identity import frame_keys
@@ -99,7 +101,7 @@ def compare(
     before, after = (_within(each, seconds) for each in (old, new))
     totals = [sum(holder.weight for holder in each) for each in (before, after)]
     if isinstance(old, RssCapture) and isinstance(new, RssCapture):
-        footprints = _compare_footprints(old, new)
+        footprints = _compare_footprints(old, new, seconds)
         totals = [sum(part.start for part in footprints), sum(part.now for part in footprints)]
     diff = Diff(
         old.run, new.run, totals[0], totals[1], per, _match(before, after), footprints, seconds
@@ -110,41 +112,41 @@ def compare(
 
 def _common_seconds(old: HeapCapture | RssCapture, new: HeapCapture | RssCapture) -> float | None:
     """A program that ran to its end has done all its work, however long that took."""
-    if not (isinstance(old, HeapCapture) and isinstance(new, HeapCapture)):
-        return None
     shorter, longer = sorted((old, new), key=_counted_seconds)
     has_ended = any(each.ending for side in (old, new) for each in side.run.processes[:1])
     seconds = _counted_seconds(shorter)
     is_alike = _counted_seconds(longer) < _SAME_LENGTH * seconds
-    if has_ended or is_alike or seconds <= 0 or not any(map(_piles_up, longer.holders)):
-        return None
-    return seconds
+    footprints = longer.footprints if isinstance(longer, RssCapture) else ()
+    grows = any(map(_piles_up, longer.holders)) or any(each.is_growing for each in footprints)
+    return seconds if grows and seconds > 0 and not (has_ended or is_alike) else None
 
 
-def _counted_seconds(capture: HeapCapture) -> float:
-    return capture.run.duration - capture.older
+def _counted_seconds(capture: HeapCapture | RssCapture) -> float:
+    return capture.run.duration - (capture.older if isinstance(capture, HeapCapture) else 0)
 
 
 def _piles_up(holder: Holder) -> bool:
-    return holder.source != Source.GO and (holder.is_growing or bool(holder.replaced_bytes))
+    return holder.source != Source.GO and holder.is_growing
 
 
 def _within(capture: HeapCapture | RssCapture, seconds: float | None) -> Sequence[Holder]:
-    """Returns its holders as a trace of that length would have found them."""
-    if not (seconds and isinstance(capture, HeapCapture)):
-        return capture.holders
-    share = seconds / _counted_seconds(capture)
-    return [
-        replace(
-            each,
-            bytes=round(each.bytes * share),
-            count=round(each.count * share),
-            resident_bytes=each.resident_bytes and round(each.resident_bytes * share),
+    """Returns what its holders would have added in a trace of that length.
+
+    What only replaced older blocks is no cost, and follows the length of the trace alone.
+    """
+    share = seconds / _counted_seconds(capture) if seconds else 1
+
+    def counted(holder: Holder) -> Holder:
+        part = (1 - holder.replaced_bytes / max(1, holder.bytes)) * (
+            share if _piles_up(holder) else 1
         )
-        if _piles_up(each)
-        else each
-        for each in capture.holders
-    ]
+        if part == 1:
+            return holder
+        resident = holder.resident_bytes and round(holder.resident_bytes * part)
+        size, count = round(holder.bytes * part), round(holder.count * part)
+        return replace(holder, bytes=size, count=count, resident_bytes=resident)
+
+    return list(map(counted, capture.holders))
 
 
 def _match(old: Sequence[Holder], new: Sequence[Holder]) -> list[Change]:
@@ -203,12 +205,20 @@ def _distinct_frames(holders: Sequence[Holder]) -> list[Frame]:
     return list(dict(zip(map(id, frames), frames, strict=True)).values())
 
 
-def _compare_footprints(old: RssCapture, new: RssCapture) -> tuple[Part, ...]:
+def _compare_footprints(
+    old: RssCapture, new: RssCapture, seconds: float | None
+) -> tuple[Part, ...]:
     """Processes are matched by name."""
     sizes: dict[tuple[MemoryKind, str], list[int]] = defaultdict(lambda: [0, 0])
     for side, capture in enumerate((old, new)):
         for footprint in capture.footprints:
             for part in footprint.kinds:
                 sizes[part.kind, footprint.name][side] += part.now
+            if seconds and footprint.is_growing and footprint.kinds:
+                later = footprint.rss[-1] - round(
+                    np.interp(seconds, footprint.times, footprint.rss)
+                )
+                most = max(footprint.kinds, key=lambda each: each.now - each.start)
+                sizes[most.kind, footprint.name][side] -= later
     parts = (Part(kind, name, *both) for (kind, name), both in sizes.items())
     return tuple(sorted(parts, key=lambda part: -abs(part.now - part.start)))

@@ -10,12 +10,12 @@ from tracer.analysis.callers import wrappers_in
 from tracer.analysis.grouping import Columns, Grouping
 from tracer.analysis.reading import Blocks, PeakReading, Range, Reachability, Reading
 from tracer.analysis.stack_growth import stack_rates
-from tracer.analysis.structure import structure_of
-from tracer.analysis.trend import per_hour
+from tracer.analysis.structure import structure_of, with_globals
+from tracer.analysis.trend import growth_per_second, per_hour
 from tracer.analysis.turnover import NewBlocks, usable_sizes
 from tracer.analysis.wrappers import Use, find_wrappers
 from tracer.arrays import Flags, Records, bytes_on, index_in
-from tracer.capture.model.heap import Block, Holder, Peak, Root, Source
+from tracer.capture.model.heap import Block, Holder, Peak, Root, RootKind, Source
 from tracer.sampling import chance, variance
 
 _PEAK_HOLDERS = 20
@@ -50,6 +50,8 @@ def block_holders(
         is_lost = reachability.unreached[held] & (not reachability.scan.doubts)
         columns |= _losses(reachability, grouping, held, sizes, scale * shown)
         columns["held_by"] = _roots(reachability, grouping, blocks, held)
+        if reading.survey:
+            columns["held_by"] = with_globals(reading.survey, grouping, blocks, columns["held_by"])
     if rate:
         errors = grouping.sums(variance(blocks.size, rate) * shown)
         columns["error_bytes"] = list(map(math.isqrt, errors))
@@ -58,7 +60,8 @@ def block_holders(
     added: Records = np.ones(len(grouping.groups))
     if history:
         kept = np.array(grouping.sums(sizes * ~is_lost))
-        shares, may_grow = history.turnover(_new_blocks(history, grouping, blocks, scale, is_lost))
+        new = _new_blocks(history, grouping, blocks, scale, is_lost, _kin(grouping, columns))
+        shares, may_grow = history.turnover(new)
         added = (1 - shares) * may_grow
         columns["replaced_bytes"] = (kept * shares).round().astype(int).tolist()
         columns |= _placement(history, grouping, blocks, scale * shown)
@@ -68,6 +71,18 @@ def block_holders(
         columns |= structure_of(reading.survey, grouping, blocks, is_lost, columns)
     columns["wrappers"] = _wrappers(reading, grouping, columns)
     return _holders(reading, grouping, Source.HEAP, columns)
+
+
+def growing_buffers(reading: Reading, young: Flags) -> Flags:
+    """Marks the young blocks that are a growing buffer, which is resized all the time."""
+    blocks = reading.blocks
+    chosen = young & (blocks.size >= _LARGE_BLOCK // 2)
+    if chosen.any():
+        chosen &= ~np.isin(blocks.origin, np.unique(blocks.origin[~young]))
+        grouping = Grouping(reading, blocks.origin[chosen])
+        rates = growth_per_second(reading.times, grouping.series(reading.samples))
+        chosen[chosen] = rates[grouping.of_item] > 0
+    return chosen
 
 
 def page_holders(reading: Reading, is_shared: Flags) -> list[Holder]:
@@ -155,7 +170,12 @@ def _losses(
 
 
 def _new_blocks(
-    history: AccountHistory, grouping: Grouping, blocks: Blocks, scale: Records, is_lost: Flags
+    history: AccountHistory,
+    grouping: Grouping,
+    blocks: Blocks,
+    scale: Records,
+    is_lost: Flags,
+    kin: Records,
 ) -> NewBlocks:
     chosen = blocks.time > (history.first.time if history.first else 0)
     if history.last:
@@ -167,7 +187,15 @@ def _new_blocks(
         usable_sizes(blocks.size[chosen]),
         scale[chosen],
         is_lost[chosen],
+        kin,
     )
+
+
+def _kin(grouping: Grouping, columns: Columns) -> Records:
+    """Gives one number to the stacks that one global keeps."""
+    roots, numbers = columns.get("held_by") or [None] * len(grouping.groups), dict[object, int]()
+    keys = (root if root and root.kind == RootKind.GLOBAL else at for at, root in enumerate(roots))
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.intp)
 
 
 def _placement(

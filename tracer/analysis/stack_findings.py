@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 from tracer.analysis.accounting import LEAST_GROWTH
-from tracer.analysis.callers import blamed_frame, caller_index, function_key, site_key
+from tracer.analysis.callers import blamed_frame, caller_index, function_key, is_wrapper, site_key
 from tracer.analysis.finding import Cause, Finding
 from tracer.analysis.grouping import components
 from tracer.capture.model.heap import Holder, Root, RootKind
+from tracer.capture.model.stacks import Frame, Language
 
 # A loss from before the trace is a finding by itself if it is this large, and this much.
 _LEAST_OLD_LOSS, _LEAST_OLD_SHARE = 2**20, 0.01
@@ -67,7 +68,7 @@ def growing_findings(holders: Sequence[Holder]) -> Iterator[Finding]:
             change=size,
             earlier_bytes=sum(earlier[id(e.stack)] for e in members if _is_mostly_new(e)),
             holders=tuple(members),
-            caller=blamed_frame(lead),
+            caller=_caller(lead),
             held_by=root,
         )
 
@@ -133,6 +134,12 @@ def _responsibility(members: Sequence[Holder]) -> Counter[Hashable]:
         for name in {_function(each), *callers}:
             sizes[name] += each.added_bytes
     return sizes
+
+
+def _caller(holder: Holder) -> Frame | None:
+    """A stack that is all Go's runtime has no frame to blame."""
+    frame = blamed_frame(holder)
+    return None if frame and frame.language == Language.GO and is_wrapper(frame) else frame
 
 
 def _is_mostly_new(holder: Holder) -> bool:

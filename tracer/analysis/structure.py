@@ -1,11 +1,13 @@
 """What a scan tells about each stack: its type, its holder, and whose blocks it hangs from."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from tracer.analysis.grouping import Columns, Grouping, components, usual
 from tracer.analysis.reading import Blocks, Survey
 from tracer.arrays import Flags, index_in
-from tracer.capture.model.heap import RootKind
+from tracer.capture.model.heap import Root, RootKind
 
 
 def structure_of(
@@ -30,9 +32,6 @@ def structure_of(
     is_typical = is_lost == has_lost[groups]
     numbers = usual(groups[is_typical], survey.type_numbers[nodes[is_typical]], count, 0)
     is_direct = is_lost & (survey.parents[nodes] == nodes)
-    is_kept = survey.owners[nodes] >= 0
-    owners = usual(groups[is_kept], survey.owners[nodes[is_kept]], count).tolist()
-    roots = [survey.roots[each] if each >= 0 else None for each in owners]
     found: Columns = {
         "type": [survey.types[each] if each else None for each in numbers.tolist()],
         "is_cycle": (
@@ -41,10 +40,18 @@ def structure_of(
         "lost_with": joined(is_lost, has_lost),
         "grows_with": joined(~is_lost, grows),
     }
-    if nearest := known.get("held_by"):
-        # A thread's pointer may be nearer than the global that really keeps the block.
-        found["held_by"] = [
-            root if root and root.kind == RootKind.GLOBAL else other
-            for root, other in zip(roots, nearest, strict=True)
-        ]
     return found
+
+
+def with_globals(
+    survey: Survey, grouping: Grouping, blocks: Blocks, nearest: Sequence[Root | None]
+) -> list[Root | None]:
+    """A thread's pointer may be nearer than the global that really keeps a stack's blocks."""
+    nodes, is_kept = index_in(survey.starts, blocks.address)
+    is_kept[is_kept] = survey.owners[nodes[is_kept]] >= 0
+    owners = usual(grouping.of_item[is_kept], survey.owners[nodes[is_kept]], len(nearest))
+    roots = (survey.roots[each] if each >= 0 else None for each in owners.tolist())
+    return [
+        root if root and root.kind == RootKind.GLOBAL else other
+        for root, other in zip(roots, nearest, strict=True)
+    ]

@@ -14,7 +14,7 @@ LEAST_STEPS, _LEAST_STEP_SHARE = 3, 0.05
 # Stairs rise by this much of their height in steps. Their next gap is up to this much longer.
 _IN_STEPS, _MOST_GAPS = 0.8, 2.2
 _NEARLY_ALL = 0.97
-_SLOWING = 0.3
+_SLOWING, _KEEPING_PACE = 0.3, 0.75
 # By chance alone, the floor of a steady pool often rises by once or twice its noise.
 _NOISE_MARGIN = 4
 
@@ -32,6 +32,25 @@ def growth_per_second(
     if span < LEAST_SECONDS_FOR_VERDICT:
         return np.zeros(len(sizes))
     floor = np.minimum.accumulate(sizes[:, ::-1], axis=1)[:, ::-1]
+    noise = np.median(sizes - floor, axis=1)
+    rates = _smooth_rates(times, floor, noise, _SLOWING)
+    # Growth that goes on after a warm-up has slowed down once, and must then keep its pace.
+    if span >= 2 * LEAST_SECONDS_FOR_VERDICT:
+        later = slice(len(times) // 2, None)
+        after = _smooth_rates(
+            times[later],
+            floor[:, later],
+            np.median((sizes - floor)[:, later], axis=1),
+            _KEEPING_PACE,
+        )
+        rates = np.where(rates > 0, rates, after)
+    return np.where(rates > 0, rates, _rates_of_stairs(times, floor, noise, least_steps))
+
+
+def _smooth_rates(
+    times: Sequence[float], floor: NDArray[Any], noise: NDArray[Any], least_pace: float
+) -> NDArray[np.float64]:
+    span = times[-1] - times[0]
     marks = [int(np.abs(np.array(times) - times[0] - span * q / 4).argmin()) for q in range(1, 5)]
     second, third, fourth = (
         (floor[:, end] - floor[:, start]) / max(times[end] - times[start], 1e-9)
@@ -39,17 +58,22 @@ def growth_per_second(
     )
     half = marks[1]
     steps = (np.diff(floor[:, half:], axis=1) > 0).sum(axis=1)
-    noise = np.median(sizes - floor, axis=1)
     is_growing = (
         (steps >= LEAST_STEPS)
         & (third > 0)
         & (floor[:, marks[2]] - floor[:, marks[0]] > _NOISE_MARGIN * noise)
-        & (fourth > _SLOWING * np.maximum(second, third))
+        & (fourth > least_pace * np.maximum(second, third))
     )
     # Near its end the floor still holds what is about to be freed, so the slower half counts.
     recent = (floor[:, -1] - floor[:, half]) / max(times[-1] - times[half], 1e-9)
     rate = np.where(noise > 0, np.minimum(recent, 1.25 * np.maximum(second, third)), recent)
-    rates = np.asarray(np.where(is_growing, rate, 0), np.float64)
+    return np.asarray(np.where(is_growing, rate, 0), np.float64)
+
+
+def _rates_of_stairs(
+    times: Sequence[float], floor: NDArray[Any], noise: NDArray[Any], least_steps: int
+) -> NDArray[np.float64]:
+    rates = np.zeros(len(floor))
     rises = np.diff(floor, axis=1)
     least = np.maximum(_NOISE_MARGIN * noise, _LEAST_STEP_SHARE * rises.sum(axis=1))
     is_rise = rises > least[:, None]
@@ -57,7 +81,7 @@ def growth_per_second(
     is_last = is_rise & ~np.pad(is_rise[:, 1:], ((0, 0), (0, 1)))
     is_stairs = (rises * is_rise).sum(axis=1) >= _IN_STEPS * rises.sum(axis=1)
     is_stairs &= is_last.sum(axis=1) >= least_steps
-    for row in np.flatnonzero(is_stairs & ~is_growing).tolist():
+    for row in np.flatnonzero(is_stairs).tolist():
         rates[row] = _rate_of_steps(times, floor[row], np.flatnonzero(is_last[row]) + 1)
     return rates
 

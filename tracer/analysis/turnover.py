@@ -19,6 +19,7 @@ _CLASSES = _EXACT_SIZES // 16 + 64 * _CLASSES_AN_OCTAVE
 # Less than this share of a stack is chance. One large free does not offset many small blocks.
 _LEAST_SHARE = 0.1
 _CLOSE = 0.05
+_MOST_CANDIDATES = 6
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class NewBlocks:
     sizes: Words
     counts: Amounts
     is_lost: Flags
+    # For each stack: a number that it shares with those that fill the same structure.
+    kin: Records
 
     @property
     def kept_bytes(self) -> Amounts:
@@ -58,7 +61,7 @@ def replaced_in_walks(new: NewBlocks, first: Words, last: Words) -> Amounts:
     held, (of_class, of_group) = np.bincount(index, kept[is_open]), np.divmod(pairs, new.groups)
     for number in np.unique(of_class).tolist():
         rows = slice(*of_class.searchsorted([number, number + 1]))
-        likely[of_group[rows]] += _divide(freed[number], held[rows])
+        likely[of_group[rows]] += _divide(freed[number], held[rows], new.kin[of_group[rows]])
     return _shares(new, freed.sum(), likely, freed_count)
 
 
@@ -69,11 +72,12 @@ def replaced_in_pages(
 
     A block on a page that the process already had is the likeliest to have replaced another.
     """
-    likely = np.zeros(new.groups)
+    freed, likely = (new.sizes * new.counts).sum() - growth, np.zeros(new.groups)
     if old_pages is not None:
         is_reused = index_in(old_pages, new.addresses & ~np.uint64(mmap.PAGESIZE - 1))[1]
         likely = new.sums(new.kept_bytes * is_reused)
-    return _shares(new, (new.sizes * new.counts).sum() - growth, likely, freed_count)
+    caches = _matching(freed, held := new.sums(new.kept_bytes), new.kin)
+    return _shares(new, freed, likely if caches is None else held * caches, freed_count)
 
 
 def _shares(new: NewBlocks, freed: float, likely: Amounts, freed_count: float) -> Amounts:
@@ -89,13 +93,30 @@ def _shares(new: NewBlocks, freed: float, likely: Amounts, freed_count: float) -
     return np.where(is_plausible & (shares >= _LEAST_SHARE), shares, 0)
 
 
-def _divide(amount: float, held: Amounts) -> Amounts:
-    """A stack that holds just as much as was freed is the cache, and the others are not."""
-    nearest = int(np.abs(held - amount).argmin())
-    is_close = np.abs(held - amount) <= _CLOSE * amount
-    return _spread(
-        amount, held * (np.arange(len(held)) == nearest) if is_close.sum() == 1 else held
-    )
+def _divide(amount: float, held: Amounts, kin: Records) -> Amounts:
+    caches = _matching(amount, held, kin)
+    return _spread(amount, held if caches is None else held * caches)
+
+
+def _matching(amount: float, held: Amounts, kin: Records) -> Flags | None:
+    """Marks the structures that together hold just what was freed, if only one choice does.
+
+    Those are the caches. A stack either replaces blocks or adds them, and seldom does both.
+    """
+    for numbers in (kin, np.arange(len(held))):
+        sums = np.bincount(numbers, held)
+        largest = np.argsort(-sums)[:_MOST_CANDIDATES]
+        largest = largest[sums[largest] > _CLOSE * amount / 2]
+        choices = np.arange(2 ** len(largest))[:, None] >> np.arange(len(largest)) & 1
+        errors = np.abs(choices @ sums[largest] - amount)
+        best, *others = np.argsort(errors).tolist()
+        if (
+            errors[best] <= _CLOSE * amount
+            and others
+            and errors[others[0]] > 2 * errors[best] + _CLOSE * amount / 5
+        ):
+            return np.isin(numbers, largest[choices[best] > 0])
+    return None
 
 
 def _spread(amount: float, room: Amounts) -> Amounts:

@@ -130,7 +130,15 @@ class _Ties:
         shares, may_grow = np.zeros(count), np.zeros(count, bool)
         if history:
             counts, is_lost = np.ones(len(nodes)), np.zeros(len(nodes), bool)
-            new = NewBlocks(sets, count, survey.starts[nodes], survey.sizes[nodes], counts, is_lost)
+            new = NewBlocks(
+                sets,
+                count,
+                survey.starts[nodes],
+                survey.sizes[nodes],
+                counts,
+                is_lost,
+                roots.clip(0),
+            )
             shares, may_grow = history.turnover(new)
         for at, holder in self._holders(nodes, sets, count, ties, nodes):
             yield replace(

@@ -14,7 +14,7 @@ from tracer.memory.glibc.thread_stacks import stacks_ending_in
 from tracer.process.image.image import ProcessImage
 from tracer.process.image.mappings import Mapping
 from tracer.process.image.memory import PAGE
-from tracer.process.proc.mappings import parse_mappings
+from tracer.process.proc.mappings import latest_of, parse_mappings
 from tracer.process.proc.memory import LiveMemory
 from tracer.process.proc.pages import PageMap
 from tracer.process.proc.process import Process, read_text
@@ -40,6 +40,8 @@ def read_regions(process: Process) -> list[Region]:
     mappings, counts = parse_mappings(text), _COUNTS.findall(text)
     if not mappings or len(mappings) != len(counts):
         raise ProcessLookupError(process.pid)
+    latest = latest_of(mappings)
+    mappings, counts = [mappings[at] for at in latest], [counts[at] for at in latest]
     regions, stack_ends = [], _stack_ends(process, mappings)
     for before, mapping, sizes in zip((None, *mappings), mappings, counts, strict=False):
         resident, anonymous, swap = (int(each) * 1024 for each in sizes)

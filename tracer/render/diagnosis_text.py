@@ -65,8 +65,12 @@ def rise_without_finding(diagnosis: Diagnosis, run: Run) -> str | None:
     ]
     if not grown:
         return None
-    growth, subject, account = max(grown, key=lambda each: each[0].bytes)
-    new = (each for each in subject.holders if not each.is_old and each.stack.frames)
+    growth, subject, account = max(grown, key=lambda each: (each[1].is_judged, each[0].bytes))
+    new = (
+        each
+        for each in subject.holders
+        if each.stack.frames and not (each.is_old or each.replaced_bytes)
+    )
     most = max(new, key=lambda each: each.added_bytes, default=None)
     text = f"{run.process(subject.pid)} grew by {format_size(growth.bytes)}"
     if most and 2 * most.added_bytes >= growth.bytes and not is_managed(most, account.managed):
@@ -77,8 +81,10 @@ def rise_without_finding(diagnosis: Diagnosis, run: Run) -> str | None:
     if not subject.is_judged:
         span = format_duration(subject.seconds)
         return f"{text}. {span} is too short to tell whether that goes on."
+    if growth.is_ongoing:
+        return f"{text}, and goes on, by what is left out or is too small for a finding."
     if growth.level_seconds >= _LEVEL_SHARE * subject.seconds:
-        return f"{text}, and then no more for {format_duration(growth.level_seconds)}."
+        return f"{text}, and then hardly at all for {format_duration(growth.level_seconds)}."
     return f"{text}. Only a longer trace can tell whether that goes on."
 
 
@@ -94,10 +100,14 @@ def evidence(
     findings = diagnosis.findings
     if view.sort == "count":
         findings = sorted(findings, key=lambda each: -(each.count or 0))
-    for rank, each in enumerate(findings[: view.top], 1):
+    # The opening has all there is to say of a first finding with no stack.
+    listed = [
+        each for each in findings[: view.top] if each.stack or each is not diagnosis.findings[0]
+    ]
+    for rank, each in enumerate(listed, 1):
         if each.stack:
             yield _entry(rank, each, run)
-        elif each is not diagnosis.findings[0]:
+        else:
             yield RankedStack(rank, finding_sentences(each, run), "", Stack(()))
     if (more := len(findings) - view.top) > 0:
         yield Paragraph(f"{counted(more, 'smaller finding')} not shown. --top N lists stacks.")
@@ -109,7 +119,7 @@ def evidence(
         large = (each for each in others if not is_managed(each, managed.get(each.pid)))
         large = (each for each in large if each.unproven_count or _size(each) >= _LEAST_OTHER_BYTES)
         shown = sorted(large, key=lambda each: -_size(each))[:_OTHERS_LISTED]
-    for rank, holder in enumerate(shown, min(len(findings), view.top) + 1):
+    for rank, holder in enumerate(shown, len(listed) + 1):
         yield holder_entry_of(rank, holder, is_judged=diagnosis.is_judged)
     if left := len(others) - len(shown):
         yield Paragraph(

@@ -76,9 +76,10 @@ def finding_clause(finding: Finding, run: Run) -> str:
     return f"Another {size} of growth{where}: {_place(finding)}."
 
 
-def finding_advice(finding: Finding, *, is_traced: bool) -> str:
+def finding_advice(finding: Finding, run: Run, *, is_traced: bool) -> str:
     """`is_traced` is for a finding of `leaks`."""
-    pid, account = finding.pid, finding.account
+    running = (each for each in (finding.pid, *finding.other_pids) if not run.process(each).ending)
+    pid, account = next(running, finding.pid), finding.account
     caller = finding.caller and describe_frame(finding.caller)
     leaks = f"sudo memtrace leaks{' --fast' * is_traced} -p {pid}"
     if finding.cause == Cause.FRAGMENTATION and account and account.walk:
@@ -118,7 +119,7 @@ def _loss(finding: Finding, who: str, span: str, least: str) -> Iterator[str]:
     total = sum(each.lost_count or 0 for each in finding.holders)
     amount = f"{least}{blocks(finding.bytes, total)}"
     if finding.is_old:
-        yield f"{who} lost {amount} before the trace."
+        yield f"{who}{' each' * bool(finding.other_pids)} lost {amount} before the trace."
     else:
         yield f"{who} lost {amount} in {span}{_whence(finding)}."
     if finding.bytes_per_hour:
@@ -187,11 +188,13 @@ def _place(finding: Finding) -> str:
     if part in GO_HEAP:
         return "that is Go's heap"
     if part == PartKind.USED and account:
-        if has_more_blocks(account, part) and account.increased:
-            return f"that is heap blocks in use, above all {_of_size(account.increased)}"
-        return "it only now touches blocks that it allocated earlier, which ends when they are full"
+        if not (has_more_blocks(account, part) and (most := account.increased)):
+            return "it fills more and more of some blocks that it allocated earlier"
+        # Far more than has grown are those of a program's start, or of a burst.
+        is_cause = most.size * most.count <= 2 * finding.bytes
+        return "that is heap blocks in use" + f", above all {_of_size(most)}" * is_cause
     where = "anonymous memory" if part == PartKind.ANONYMOUS else PARTS[part or PartKind.ANONYMOUS]
-    return f"that is {where}, and nothing that was watched explains it"
+    return f"that is {where}, which no stack accounts for"
 
 
 def _of_size(some: BlocksOfSize) -> str:

@@ -155,7 +155,7 @@ def advice(capture: HeapCapture, diagnosis: Diagnosis) -> str:
     if unread := next((each for each in capture.activity if each.go_problem), None):
         return f"sudo memtrace rss --stacks -p {unread.pid}, which works without Go's profile."
     if diagnosis.findings:
-        return finding_advice(diagnosis.findings[0], is_traced=True)
+        return finding_advice(diagnosis.findings[0], capture.run, is_traced=True)
     if busy_children(capture.run):
         return "trace again with -f."
     if capture.overloaded:

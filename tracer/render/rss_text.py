@@ -160,7 +160,7 @@ def _stacks(capture: RssCapture, diagnosis: Diagnosis, view: View) -> list[Secti
 
 def _advice(capture: RssCapture, diagnosis: Diagnosis, view: View) -> str:
     if diagnosis.findings:
-        return finding_advice(diagnosis.findings[0], is_traced=False)
+        return finding_advice(diagnosis.findings[0], capture.run, is_traced=False)
     if busy_children(capture.run):
         return "run it again with -f."
     if capture.holders:

@@ -186,6 +186,7 @@ class Attacher:
         )
         allocators = self._find_allocators(heap, space, objects)
         plan = heap.source.prepare(Program(process, space, objects, allocators), hold)
+        heap.history.left_out = heap.source.own_memory
         self._activate(heap, allocators, plan)
         if allocators:
             self._stacks.modules.load_process(process)

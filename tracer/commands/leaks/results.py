@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from tracer.analysis.accounting import AccountHistory, explain
-from tracer.analysis.holders import block_holders, peak_of, range_holders
+from tracer.analysis.holders import block_holders, growing_buffers, peak_of, range_holders
 from tracer.analysis.reading import PeakReading, Range, Reading
 from tracer.analysis.suppressions import Rule
 from tracer.analysis.untraced import later_holders, older_holders, with_first_touches
@@ -71,10 +71,9 @@ def result_of(
     """`faults` has the stacks that first touched its pages once the probes were off."""
     recorded, go, usage, rate = reading.recorded, reading.go, reading.coverage.usage, options.sample
     blocks, is_held = recorded.blocks, ~reading.freed
-    shown, young = (
-        is_held & (blocks.time <= reading.newest),
-        is_held & (blocks.time > reading.newest),
-    )
+    young = is_held & (blocks.time > reading.newest)
+    young &= ~growing_buffers(recorded, young)
+    shown = is_held & ~young
     holders = block_holders(
         replace(recorded, survey=None) if reading.is_cut_off else recorded,
         shown,

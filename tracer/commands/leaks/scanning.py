@@ -44,6 +44,7 @@ from tracer.session.progress import Interrupted, Progress
 _MAX_PAGES_WALKED_WITH_NO_SCAN = 2**16
 # With no traced block left, a process is scanned only for its older ones, if it has this many.
 _LEAST_OLDER_BLOCKS = 16
+_BUFFER = 2**16
 
 
 @dataclass(frozen=True)
@@ -93,7 +94,11 @@ class BlockTable:
         blocks = self._tables.blocks(self._mm_id, checkpoint)
         totals = self._tables.totals(self._mm_id)
         self.tables_read = ScanOutcome(blocks=blocks, totals=totals)
-        self.scanned = blocks.where(blocks.time <= before)
+        # A buffer that is resized all the time is always too new to judge, and must not vanish.
+        is_resized = _made_by(blocks, totals, ["realloc" in each.name for each in self._functions])
+        self.scanned = blocks.where(
+            (blocks.time <= before) | (is_resized & (blocks.size >= _BUFFER))
+        )
         self.from_glibc = ours = are_from_glibc(self.scanned, totals, self._functions)
         starts, sizes = self.scanned.address, self.scanned.size
         chunks, self._freed = self.walk(image), np.zeros(len(starts), bool)
@@ -105,7 +110,8 @@ class BlockTable:
             links, self.typed = link_and_type(image, observe, nodes, walked)
             return links
 
-        return link_blocks(Recorded(starts, sizes, ours, self._freed, self._older), chunks, link)
+        left_out = self._freed | (self.scanned.time > before)
+        return link_blocks(Recorded(starts, sizes, ours, left_out, self._older), chunks, link)
 
     def walk(self, image: ProcessImage) -> Chunks:
         return walk_chunks(image, self._glibc.mapping.path) if self._glibc else NO_CHUNKS
@@ -278,9 +284,14 @@ def freed_in_glibc(image: ProcessImage, glibc: LoadedObject, blocks: Blocks) -> 
 
 
 def are_from_glibc(blocks: Blocks, totals: Totals, functions: Sequence[Function]) -> Flags:
+    return ~_made_by(blocks, totals, [each.allocator != GLIBC for each in functions])
+
+
+def _made_by(blocks: Blocks, totals: Totals, is_chosen: Sequence[bool]) -> Flags:
+    """`is_chosen` has a flag for each of the allocators' functions."""
     keys, origins = totals.origins
-    is_glibc = np.array([each.allocator == GLIBC for each in functions], bool)
-    return ~np.isin(blocks.origin, keys[~is_glibc[origins["function"]] & (origins["bytes"] > 0)])
+    chosen = np.array(is_chosen, bool)[origins["function"]] & (origins["bytes"] > 0)
+    return np.isin(blocks.origin, keys[chosen])
 
 
 def finished_stack(

@@ -9,6 +9,7 @@ from itertools import compress
 
 import numpy as np
 
+from tracer.arrays import Span
 from tracer.errors import MemtraceError
 from tracer.kernel.programs import Programs
 from tracer.memory.allocators.functions import OPERATORS, Signature
@@ -89,6 +90,10 @@ class Gate:
         self._next_check = 0.0
         # A block that is older may have been freed by a library that did not use the gate yet.
         self.complete_since = 0
+
+    @property
+    def span(self) -> Span:
+        return self._base, self._base + self.code.labels["TOTAL_BYTES"]
 
     def poll(self) -> None:
         """Opens the gate, the first time."""

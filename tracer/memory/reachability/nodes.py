@@ -28,8 +28,8 @@ class Recorded:
     starts: Words
     sizes: Words
     from_glibc: Flags
-    # Those that the allocator has back, though no free of them was seen.
-    freed: Flags
+    # Those that are too new, or that the allocator has back though no free of them was seen.
+    left_out: Flags
     # Where the blocks were that glibc had handed out at the start of the trace, in order.
     older: Words
 
@@ -59,10 +59,10 @@ class Nodes:
     @classmethod
     def of(cls, blocks: Recorded, chunks: Chunks) -> Nodes:
         """A pool's arena holds other blocks. It is no node, so it counts as a root and as kept."""
-        is_node = ~blocks.freed
+        is_node = ~blocks.left_out
         starts, sizes = blocks.starts[is_node], blocks.sizes[is_node]
         from_glibc, room = blocks.from_glibc[is_node], np.diff(starts, append=np.uint64(2**63))
-        is_node[~blocks.freed] = is_plain = sizes <= room
+        is_node[~blocks.left_out] = is_plain = sizes <= room
         recorded = Extents(
             starts,
             np.maximum(sizes, np.minimum(room, _ALIGNMENT)),

@@ -11,9 +11,9 @@ from tracer.arch.cpu import FLOATING_POINT_AFTER_SP, RED_ZONE
 from tracer.arrays import Span, Words, index_in, inside
 from tracer.memory.glibc.arenas import GLIBC_ARENA_ALIGNMENT
 from tracer.memory.glibc.thread_stacks import ThreadStack, stack_of, stacks_ending_in
-from tracer.process.image.image import ProcessImage, ThreadState, variable_spans
+from tracer.process.image.image import ProcessImage, ThreadState
 from tracer.process.image.mappings import Mapping
-from tracer.process.image.memory import PAGE, PAGE_WORDS, CopiedMemory, Memory
+from tracer.process.image.memory import PAGE, Memory
 
 _SEARCHED_BYTES = 2**24
 # A guess at a stack's frames, where its end is not known.
@@ -138,10 +138,3 @@ def stack_spans(image: ProcessImage) -> list[Span]:
         )
         spans += [(each.start, min(each.end, min(users) + _ABOVE_STACK_POINTER))] if users else []
     return spans
-
-
-def copy_globals(image: ProcessImage) -> Memory:
-    """Copies the variables of the program and its libraries, or the first few megabytes."""
-    pages = image.memory.pages[inside(image.memory.pages, variable_spans(image.objects))]
-    pages = pages[: _SEARCHED_BYTES // PAGE]
-    return CopiedMemory(pages, image.memory.first_words(pages, PAGE_WORDS))

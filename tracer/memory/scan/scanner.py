@@ -1,6 +1,7 @@
 """Scans a process for pointers to its blocks, as gently as its size and activity allow."""
 
 import functools
+import itertools
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ from tracer.memory.reachability.extents import Extents, Pointers
 from tracer.memory.reachability.first_pass import Links, Observer
 from tracer.memory.reachability.graph import Roots
 from tracer.memory.reachability.nodes import Nodes
-from tracer.memory.reachability.roots import Place, copy_globals
+from tracer.memory.reachability.roots import Place
 from tracer.memory.reachability.unreached import Unreached, find_roots
 from tracer.memory.scan.file_roots import FileRoots
 from tracer.memory.scan.held_roots import HeldRoots
@@ -29,9 +30,9 @@ from tracer.memory.scan.protected_pages import ProtectedPages
 from tracer.memory.scan.queue_sizes import QueueSizes
 from tracer.memory.scan.snapshot import Snapshotter
 from tracer.memory.scan.stopped_threads import StoppedThreads
-from tracer.process.image.image import ProcessImage, ThreadState
+from tracer.process.image.image import ProcessImage, ThreadState, variable_spans
 from tracer.process.image.mappings import Mapping
-from tracer.process.image.memory import PAGE, Checkpoint, Memory
+from tracer.process.image.memory import PAGE, PAGE_WORDS, Checkpoint, CopiedMemory, Memory
 from tracer.process.proc.loader import loaded_objects
 from tracer.process.proc.mappings import read_mappings
 from tracer.process.proc.memory import LiveMemory
@@ -44,6 +45,7 @@ from tracer.recording.channel import KernelChannel
 from tracer.units import counted, format_size
 
 _PAUSE_ATTEMPTS = 5
+_MAX_PAGES_OF_GLOBALS = 4096
 
 
 class ScannedBlocks(Protocol):
@@ -138,9 +140,10 @@ class Scanner:
         now = time.monotonic_ns()
         if snapshot := self._snapshotter.take(self._touched_pages):
             return self._result(self._read(snapshot.memory, snapshot.threads, now))
+        variables, now = self._copy_globals(), time.monotonic_ns()
         watch = ThreadWatch(self._threads, self._process)
         threads = list(watch.roots.values())
-        return self._result(self._read(self._live_memory(), threads, now, watch=watch))
+        return self._result(self._read(self._live_memory(), threads, now, (), watch, variables))
 
     def scan_paused(self) -> Scanned:
         """A thread that must not be stopped has to sleep through it."""
@@ -177,6 +180,14 @@ class Scanner:
         ]
         return self._result(self._read(self._live_memory(), threads, time.monotonic_ns(), dead))
 
+    def _copy_globals(self) -> Memory:
+        spans, mappings = variable_spans(self._objects), read_mappings(self._process)
+        edges = np.array([(each.start, each.end - 1) for each in mappings], np.uint64)
+        is_near = inside(edges.reshape(-1), spans).reshape(-1, 2).any(axis=1)
+        pages = touched_pages(self._process, list(itertools.compress(mappings, is_near)))
+        pages = pages[inside(pages, spans)][:_MAX_PAGES_OF_GLOBALS]
+        return CopiedMemory(pages, LiveMemory(self._process, pages).first_words(pages, PAGE_WORDS))
+
     def _live_memory(self) -> LiveMemory:
         return LiveMemory(self._process, self._touched_pages(), self._checkpoint, self._unreadable)
 
@@ -191,8 +202,12 @@ class Scanner:
         before: int,
         dead: Sequence[Span] = (),
         watch: ThreadWatch | None = None,
+        variables: Memory | None = None,
     ) -> _Reading:
-        """Makes the first pass over the memory. `watch` is for a process that may be running."""
+        """Makes the first pass over the memory.
+
+        `watch` is for a process that may be running. `variables` is an earlier copy of its globals.
+        """
 
         def observe(pages: Words, rows: Words, _: Pointers) -> None:
             if pages[0] == memory.pages[0]:
@@ -204,7 +219,6 @@ class Scanner:
 
         image = ProcessImage(self._mappings, memory, threads, self._objects)
         self._step = "listing its blocks"
-        variables = copy_globals(image) if watch else None
         links = self._blocks.link(image, before, self._checkpoint, observe)
         self._hashes.end_pass()
         if watch:

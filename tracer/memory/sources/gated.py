@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from tracer.arrays import Span
 from tracer.capture.model.caveats import Caveat, CaveatKind
 from tracer.memory.gate.gate import Gate
 from tracer.memory.sources.probes import NO_PLAN, Plan, Probes
@@ -77,6 +78,10 @@ class GateSource(BlockSource):
     @property
     def missed_files(self) -> Collection[str]:
         return self._missed_files
+
+    @property
+    def own_memory(self) -> Span | None:
+        return self._gate.span if self._gate else None
 
     def can_be_bypassed(self) -> bool:
         return bool(self._gate and self._gate.can_be_bypassed())

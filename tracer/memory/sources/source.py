@@ -4,6 +4,7 @@ import abc
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from tracer.arrays import Span
 from tracer.memory.allocators.search import Allocator
 from tracer.memory.sources.probes import Plan
 from tracer.process.image.image import LoadedObject
@@ -51,6 +52,11 @@ class BlockSource(abc.ABC):
     def missed_files(self) -> Collection[str]:
         """The names of the files whose calls it cannot see."""
         return ()
+
+    @property
+    def own_memory(self) -> Span | None:
+        """What it has mapped into the process, which is none of the process's growth."""
+        return None
 
     def can_be_bypassed(self) -> bool:
         """Returns whether the program may free any block unseen, however new."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from tracer.binary.elf import open_regular
@@ -27,7 +28,21 @@ def parse_mappings(text: str) -> list[Mapping]:
 
 
 def read_mappings(process: Process) -> list[Mapping]:
-    return parse_mappings(read_text(process.live_folder() / "maps"))
+    mappings = parse_mappings(read_text(process.live_folder() / "maps"))
+    return [mappings[at] for at in latest_of(mappings)]
+
+
+def latest_of(mappings: Sequence[Mapping]) -> list[int]:
+    """Returns the indexes of those that no later line overlaps.
+
+    The kernel lists a mapping again if it has grown between two reads of the file.
+    """
+    kept: list[int] = []
+    for at, each in enumerate(mappings):
+        while kept and mappings[kept[-1]].end > each.start:
+            kept.pop()
+        kept.append(at)
+    return kept
 
 
 def open_mapped_file(folder: Path, start: int, end: int) -> int:

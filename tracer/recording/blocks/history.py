@@ -3,15 +3,18 @@
 import contextlib
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from tracer.analysis.reading import Blocks, Described, OriginSizes, Reading, Sample
 from tracer.analysis.trend import Series
-from tracer.arrays import Records, index_in
+from tracer.arrays import Records, Span, index_in
+from tracer.capture.model.heap import Resident
 from tracer.capture.model.stacks import DROPPED_STACK
+from tracer.process.image.memory import PAGE
 from tracer.process.proc.address_space import AddressSpace
+from tracer.process.proc.pages import PageMap
 from tracer.process.proc.process import Process
 from tracer.process.proc.resident import ResidentReader
 from tracer.recording.blocks.ranges import Ranges
@@ -36,6 +39,8 @@ class HeapHistory:
         self.earlier_execs = 0
         self.began_with_exec = False
         self.ranges = Ranges()
+        # Memory of memtrace's own in the process.
+        self.left_out: Span | None = None
         # An exec may be over before its event is read. The new program's RSS is none of this one's.
         self._space: AddressSpace | None = None
         with contextlib.suppress(OSError):
@@ -91,6 +96,15 @@ class HeapHistory:
             self.before_exec,
         )
 
+    def _resident(self) -> Resident:
+        resident = ResidentReader(self.process).read()
+        if not self.left_out:
+            return resident
+        start, end = self.left_out
+        with PageMap(self.process) as pagemap:
+            own = PAGE * sum(map(len, pagemap.in_use(start, end + -end % PAGE, own=True)))
+        return replace(resident, anonymous=max(0, resident.anonymous - own))
+
     def _sample(self, origins: Origins, other_bytes: int) -> Sample:
         keys, rows = origins
         own = (rows["mm_id"] == self.mm_id) & (rows["bytes"] > 0)
@@ -103,7 +117,7 @@ class HeapHistory:
         resident, order = None, np.argsort(keys, kind="stable")
         with contextlib.suppress(OSError):
             if not (self.exec_time or self.process.has_exited):
-                resident = ResidentReader(self.process).read()
+                resident = self._resident()
         if self._space and not self._space.is_current:
             resident = None
         return Sample(keys[order], sizes[order], held, resident)
