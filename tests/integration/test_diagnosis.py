@@ -7,7 +7,7 @@ import pytest
 from diagnoses import BUSY_FAULTS, FAULTS, HEALTHY, trace_together
 
 BATCHES = [
-    *itertools.batched([*FAULTS, *HEALTHY], 12, strict=False),
+    *itertools.batched([*FAULTS, *HEALTHY], 19, strict=False),
     *([each] for each in BUSY_FAULTS),
 ]
 CASES = {str(case): case for batch in BATCHES for case in batch}

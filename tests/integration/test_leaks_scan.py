@@ -20,7 +20,7 @@ from witnesses import valgrind_lost
 from tracer.capture.model.run import Host, Run
 from tracer.commands.leaks.investigation import HeapInvestigation
 from tracer.commands.leaks.options import HeapOptions
-from tracer.process.proc.memory import LiveMemory
+from tracer.memory.scan.scanner import Scanner
 from tracer.process.proc.process import Process, read_status
 
 LOST = {
@@ -121,10 +121,12 @@ def test_a_stack_that_deepens_during_the_scan(monkeypatch):
 
     def move_first(*arguments):
         target.proceed("taken")
-        return LiveMemory(*arguments)
+        return live_memory(*arguments)
+
+    live_memory = Scanner._live_memory
 
     with traced_here(build("delicate.c"), "deepens") as (target, _, scan):
-        monkeypatch.setattr("tracer.memory.scan.scanner.LiveMemory", move_first)
+        monkeypatch.setattr(Scanner, "_live_memory", move_first)
         assert scan() == {}
 
 

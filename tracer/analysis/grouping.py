@@ -46,6 +46,14 @@ class Grouping:
         for column, sample in enumerate(samples):
             index, found = index_in(sample.origins, self._keys)
             np.add.at(sizes[:, column], self._group_of_key[found], sample.sizes[index[found]])
+        # A block is out of the table for a moment while it is resized. A sample may fall into that.
+        around = np.minimum(sizes[:, :-2], sizes[:, 2:])
+        sizes[:, 1:-1] = np.where(
+            (sizes[:, 1:-1] == 0) & (sizes[:, 2:] > sizes[:, :-2]), around, sizes[:, 1:-1]
+        )
+        if len(samples) > 1:
+            is_held = np.bincount(self.of_item, minlength=len(sizes)) > 0
+            sizes[:, -1] = np.where(is_held & (sizes[:, -1] == 0), sizes[:, -2], sizes[:, -1])
         return sizes
 
     def size_ranges(self, made: OriginSizes) -> tuple[list[int], list[int]]:

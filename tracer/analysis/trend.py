@@ -14,7 +14,7 @@ LEAST_STEPS, _LEAST_STEP_SHARE = 3, 0.05
 # Stairs rise by this much of their height in steps. Their next gap is up to this much longer.
 _IN_STEPS, _MOST_GAPS = 0.8, 2.2
 _NEARLY_ALL = 0.97
-_SLOWING, _KEEPING_PACE = 0.3, 0.75
+_SLOWING, _KEEPING_PACE, _MOST_SAMPLES = 0.3, 0.75, 0.5
 # By chance alone, the floor of a steady pool often rises by once or twice its noise.
 _NOISE_MARGIN = 4
 
@@ -33,7 +33,7 @@ def growth_per_second(
         return np.zeros(len(sizes))
     floor = np.minimum.accumulate(sizes[:, ::-1], axis=1)[:, ::-1]
     noise = np.median(sizes - floor, axis=1)
-    rates = _smooth_rates(times, floor, noise, _SLOWING)
+    rates = _smooth_rates(times, floor, noise)
     # Growth that goes on after a warm-up has slowed down once, and must then keep its pace.
     if span >= 2 * LEAST_SECONDS_FOR_VERDICT:
         later = slice(len(times) // 2, None)
@@ -43,13 +43,15 @@ def growth_per_second(
             np.median((sizes - floor)[:, later], axis=1),
             _KEEPING_PACE,
         )
-        rates = np.where(rates > 0, rates, after)
+        is_unbroken = (np.diff(floor[:, later], axis=1) > 0).mean(axis=1) > _MOST_SAMPLES
+        rates = np.where(rates > 0, rates, after * is_unbroken)
     return np.where(rates > 0, rates, _rates_of_stairs(times, floor, noise, least_steps))
 
 
 def _smooth_rates(
-    times: Sequence[float], floor: NDArray[Any], noise: NDArray[Any], least_pace: float
+    times: Sequence[float], floor: NDArray[Any], noise: NDArray[Any], evenness: float = 0
 ) -> NDArray[np.float64]:
+    """Each of the last three quarters must rise by `evenness` of what the steepest does."""
     span = times[-1] - times[0]
     marks = [int(np.abs(np.array(times) - times[0] - span * q / 4).argmin()) for q in range(1, 5)]
     second, third, fourth = (
@@ -61,8 +63,9 @@ def _smooth_rates(
     is_growing = (
         (steps >= LEAST_STEPS)
         & (third > 0)
+        & (np.minimum(second, third) >= evenness * np.maximum(np.maximum(second, third), fourth))
         & (floor[:, marks[2]] - floor[:, marks[0]] > _NOISE_MARGIN * noise)
-        & (fourth > least_pace * np.maximum(second, third))
+        & (fourth > max(_SLOWING, evenness) * np.maximum(second, third))
     )
     # Near its end the floor still holds what is about to be freed, so the slower half counts.
     recent = (floor[:, -1] - floor[:, half]) / max(times[-1] - times[half], 1e-9)

@@ -45,6 +45,7 @@ _MAX_PAGES_WALKED_WITH_NO_SCAN = 2**16
 # With no traced block left, a process is scanned only for its older ones, if it has this many.
 _LEAST_OLDER_BLOCKS = 16
 _BUFFER = 2**16
+_TABLE_READS, _MAX_BLOCKS_READ_AGAIN = 3, 100_000
 
 
 @dataclass(frozen=True)
@@ -86,16 +87,16 @@ class BlockTable:
         self.tables_read = ScanOutcome()
         self.scanned = NO_BLOCKS
         self._arenas = 0
+        self._resizes = ["realloc" in each.name for each in functions]
         self.from_glibc = self._freed = np.zeros(0, bool)
 
     def link(
         self, image: ProcessImage, before: int, checkpoint: Checkpoint, observe: Observer
     ) -> Links:
-        blocks = self._tables.blocks(self._mm_id, checkpoint)
-        totals = self._tables.totals(self._mm_id)
+        blocks, totals = self._read_tables(checkpoint)
         self.tables_read = ScanOutcome(blocks=blocks, totals=totals)
         # A buffer that is resized all the time is always too new to judge, and must not vanish.
-        is_resized = _made_by(blocks, totals, ["realloc" in each.name for each in self._functions])
+        is_resized = _made_by(blocks, totals, self._resizes)
         self.scanned = blocks.where(
             (blocks.time <= before) | (is_resized & (blocks.size >= _BUFFER))
         )
@@ -112,6 +113,18 @@ class BlockTable:
 
         left_out = self._freed | (self.scanned.time > before)
         return link_blocks(Recorded(starts, sizes, ours, left_out, self._older), chunks, link)
+
+    def _read_tables(self, checkpoint: Checkpoint) -> tuple[Blocks, Totals]:
+        """A buffer that moves while the table is read can be missed, so that is read again."""
+        for _ in range(_TABLE_READS):
+            blocks = self._tables.blocks(self._mm_id, checkpoint)
+            totals = self._tables.totals(self._mm_id)
+            keys, rows = totals.origins
+            is_buffer = np.array(self._resizes, bool)[rows["function"]] & (rows["bytes"] >= _BUFFER)
+            wanted = keys[is_buffer & (rows["mm_id"] == self._mm_id)]
+            if len(blocks) > _MAX_BLOCKS_READ_AGAIN or np.isin(wanted, blocks.origin).all():
+                break
+        return blocks, totals
 
     def walk(self, image: ProcessImage) -> Chunks:
         return walk_chunks(image, self._glibc.mapping.path) if self._glibc else NO_CHUNKS
