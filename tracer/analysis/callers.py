@@ -59,7 +59,10 @@ def caller_index(stack: Stack, wrappers: Collection[str] = ()) -> int:
 
 
 def first_own_index(stack: Stack, wrappers: Collection[str] = ()) -> int | None:
-    return next((at for at, frame in enumerate(stack.frames) if _is_own(frame, wrappers)), None)
+    for at, frame in enumerate(stack.frames):
+        if _is_own(frame, wrappers):
+            return at
+    return None
 
 
 def blamed_frame(holder: Holder) -> Frame | None:

@@ -21,21 +21,23 @@ _NEAR_FRAMES = 8
 
 def lost_findings(holders: Sequence[Holder], private: int) -> Iterator[Finding]:
     lost = [each for each in holders if each.lost_count]
-    for members in _merged(lost, lambda each: each.lost_with, _site):
+    sites = {id(each): _site(each) for each in lost}
+    for members in _merged(lost, lambda each: each.lost_with, lambda each: sites[id(each)]):
         new = [each for each in members if not each.is_old]
         earlier = sum(each.bytes for each in members if each.is_old)
         if not new and earlier < max(_LEAST_OLD_LOSS, _LEAST_OLD_SHARE * private):
             continue
         shown = sorted(new or members, key=lambda e: (e.indirect_bytes or 0) - (e.lost_bytes or 0))
         lead, caller = shown[0], blamed_frame(shown[0])
-        site = _site(lead)
+        site = sites[id(lead)]
         yield Finding(
             Cause.LOST,
             lead.pid,
             sum(each.lost_bytes or 0 for each in shown),
-            sum(each.lost_count or 0 for each in shown if each is lead or _site(each) == site),
+            sum(each.lost_count or 0 for each in shown if each is lead or sites[id(each)] == site),
             next(
-                (each.type for each in (lead, *members) if each.type and _site(each) == site), None
+                (each.type for each in (lead, *members) if each.type and sites[id(each)] == site),
+                None,
             ),
             lead.is_cycle,
             bytes_per_hour=sum(map(_lost_rate, new)) or None,
