@@ -130,9 +130,6 @@ class HeapInvestigation(Investigation):
 
     def start(self) -> str:
         attached = [heap for heap in self._heaps.values() if heap.attached_root]
-        for heap in attached:
-            with contextlib.suppress(OSError):
-                self._older_children[heap.process] = heap.process.children()
         if attached:
             self._guard.start(self._reader.trap_costs)
         # The scan must begin as soon as the trace ends.
@@ -146,6 +143,8 @@ class HeapInvestigation(Investigation):
         for heap in attached:
             self._open_account(heap)
         for heap in attached:
+            with contextlib.suppress(OSError):
+                self._older_children[heap.process] = heap.process.children()
             self._supervise(heap)
         return "the heap"
 

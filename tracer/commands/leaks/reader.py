@@ -131,7 +131,9 @@ class HeapReader:
         if not (outcome.reachability or ended_at) and heap.may_miss_frees(usage):
             freed = self._freed_unseen(heap, blocks, totals)
         ranges = tuple(history.ranges.all)
-        shows_all = is_exiting or ended_at or process.has_exited or not (older or self.has_stopped)
+        # The scan begins a moment after the trace has ended. What came between is left out.
+        is_cut = older or (self.has_stopped and outcome.reachability)
+        shows_all = is_exiting or ended_at or process.has_exited or not is_cut
         return HeapReading(
             replace(recorded, reachability=outcome.reachability, survey=outcome.survey),
             self._coverage(heap, usage, recorded),
