@@ -145,11 +145,10 @@ def _sustained(finding: Finding, seconds: float, growth: Growth | None) -> Findi
 
 def _maps_shared(finding: Finding, other: Finding) -> bool:
     """Whether these are the mappings that the account has as shared memory."""
-    is_open = other.cause == Cause.SHARED and not other.holders and other.account
-    private = other.account.last.private - other.account.first.private if other.account else 0
-    return (
-        bool(is_open) and finding.holders[0].source == Source.MMAP and 2 * private < finding.bytes
-    )
+    if other.cause != Cause.SHARED or other.holders or not other.account:
+        return False
+    is_mapped = finding.holders[0].source == Source.MMAP
+    return is_mapped and 2 * other.account.private_change < finding.bytes
 
 
 def _serves(finding: Finding, other: Finding) -> bool:

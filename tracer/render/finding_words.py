@@ -154,7 +154,7 @@ def _kept(finding: Finding, lead: str, span: str) -> Iterator[str]:
         yield f"They are of the type {type_name(finding.type)}."
     account = finding.account
     if account and not finding.other_pids and first.source != Source.GO:
-        resident = max(0, account.last.private - account.first.private)
+        resident = max(0, account.private_change)
         if 2 * resident < finding.bytes:
             yield (
                 f"Its private memory rose by only {format_size(resident)}: the rest is not yet "

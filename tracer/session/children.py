@@ -19,8 +19,22 @@ _LEAST_CPU_SHARE = 0.01
 
 @dataclass(frozen=True)
 class _Use:
-    cpu_seconds: float
-    private: int
+    """The CPU time and the private memory of some processes, or how much those have risen."""
+
+    count: int = 0
+    cpu_seconds: float = 0
+    private: int = 0
+
+    def __add__(self, other: _Use) -> _Use:
+        return _Use(
+            self.count + other.count,
+            self.cpu_seconds + other.cpu_seconds,
+            self.private + other.private,
+        )
+
+
+def _rise(first: _Use, last: _Use) -> _Use:
+    return _Use(1, last.cpu_seconds - first.cpu_seconds, max(0, last.private - first.private))
 
 
 class LeftOutChildren:
@@ -29,6 +43,8 @@ class LeftOutChildren:
     def __init__(self) -> None:
         # For each target, by pid: the first and the last look. The target itself is among them.
         self._looks: dict[Process, dict[int, tuple[_Use, _Use]]] = defaultdict(dict)
+        # The children that have gone are only added up, so that a long trace takes no more memory.
+        self._gone: dict[Process, _Use] = defaultdict(_Use)
         self._next_look = 0.0
 
     def poll(self, targets: Sequence[Process], *, is_last: bool = False) -> None:
@@ -36,27 +52,28 @@ class LeftOutChildren:
             return
         start, pids = time.thread_time(), {each.pid for each in targets}
         for target in targets:
-            children = [each for each in family_of([target]) if each.pid not in pids]
-            for process in (target, *children) if children else ():
-                with contextlib.suppress(OSError):
-                    now = _Use(cpu_seconds(process.pid), ResidentReader(process).read().private)
-                    first, _ = self._looks[target].get(process.pid, (now, now))
-                    self._looks[target][process.pid] = first, now
+            if children := [each for each in family_of([target]) if each.pid not in pids]:
+                self._look(target, children)
         cost = time.thread_time() - start
         self._next_look = time.monotonic() + max(_LEAST_SECONDS, cost / _SHARE)
 
     def gaps(self, seconds: float, launched: Process | None) -> Iterator[Caveat]:
         for target, looks in self._looks.items():
-            cpu = {
-                pid: last.cpu_seconds - first.cpu_seconds for pid, (first, last) in looks.items()
-            }
-            growth = {
-                pid: max(0, last.private - first.private) for pid, (first, last) in looks.items()
-            }
-            own_cpu, own_growth = cpu.pop(target.pid, 0), growth.pop(target.pid, 0)
-            figures = _, their_cpu, their_growth = len(cpu), sum(cpu.values()), sum(growth.values())
-            is_busy = their_cpu > max(2 * own_cpu, _LEAST_CPU_SHARE * seconds)
-            if is_busy or their_growth > max(2 * own_growth, LEAST_GROWTH):
+            rises = {pid: _rise(*each) for pid, each in looks.items()}
+            own = rises.pop(target.pid, _Use())
+            theirs = sum(rises.values(), self._gone[target])
+            is_busy = theirs.cpu_seconds > max(2 * own.cpu_seconds, _LEAST_CPU_SHARE * seconds)
+            if is_busy or theirs.private > max(2 * own.private, LEAST_GROWTH):
+                figures = theirs.count, theirs.cpu_seconds, theirs.private
                 yield Caveat(CaveatKind.BUSY_CHILDREN, target.info, figures=figures)
             elif target is launched:
                 yield Caveat(CaveatKind.CHILDREN_NOT_WATCHED, target.info)
+
+    def _look(self, target: Process, children: Sequence[Process]) -> None:
+        looks, family = self._looks[target], (target, *children)
+        for pid in looks.keys() - {each.pid for each in family}:
+            self._gone[target] += _rise(*looks.pop(pid))
+        for process in family:
+            with contextlib.suppress(OSError):
+                now = _Use(1, cpu_seconds(process.pid), ResidentReader(process).read().private)
+                looks[process.pid] = looks.get(process.pid, (now, now))[0], now

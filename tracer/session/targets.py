@@ -102,10 +102,8 @@ class Targets:
         if investigation.picks_up_restarts and self.selection.names:
             self.rescan(investigation)
         if self.selection.cgroups:
-            known = {each.pid for each in (*self.running(), *self._refused)}
-            self._add_named(
-                investigation, find_in_cgroups(self.selection.cgroups, known), is_quiet=True
-            )
+            members = find_in_cgroups(self.selection.cgroups, self._known_pids())
+            self._add_named(investigation, members, is_quiet=True)
         if investigation.picks_up_restarts:
             self._add_family(investigation)
         self._forget_exited()
@@ -119,14 +117,13 @@ class Targets:
 
     def rescan(self, investigation: Investigation) -> bool:
         """Adds the processes that have the names now. Returns whether there was a new one."""
-        running = self.running()
         # A process gets its name at an exec, which is nearly always just after its fork.
         now = time.monotonic()
         self._first_seen = {pid: self._first_seen.get(pid, now) for pid in all_pids()}
         is_full, pids = now >= self._next_full_scan, self._first_seen.keys()
         if is_full:
             self._next_full_scan = now + _FULL_SCAN_SECONDS
-        seen = {process.pid for process in (*running, *self._refused)}
+        seen = self._known_pids()
         young = (
             pid for pid in pids - seen if is_full or now - self._first_seen[pid] < _YOUNG_SECONDS
         )
@@ -157,6 +154,9 @@ class Targets:
         if self.launch and not self.launch.finish():
             self._say(f"{self.launch.process} did not end on SIGTERM, and is still running.")
 
+    def _known_pids(self) -> set[int]:
+        return {each.pid for each in (*self.running(), *self._refused)}
+
     def _forget_exited(self) -> None:
         self._refused = [process for process in self._refused if not process.has_exited]
         for process in [each for each in self._traced if each not in self._running][:-_MAX_EXITED]:
@@ -164,7 +164,7 @@ class Targets:
 
     def _add_family(self, investigation: Investigation) -> None:
         if self.selection.follow and investigation.minds_children:
-            known = {each.pid for each in (*self.running(), *self._refused)}
+            known = self._known_pids()
             family = [each for each in family_of(self.running()) if each.pid not in known]
             self._add_named(investigation, family, is_quiet=True)
 

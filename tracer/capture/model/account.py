@@ -153,6 +153,10 @@ class AccountChange:
     increased: BlocksOfSize | None = None
     pinning: BlocksOfSize | None = None
 
+    @property
+    def private_change(self) -> int:
+        return self.last.private - self.first.private
+
     def of(self, *kinds: PartKind) -> int:
         """Returns the change of these parts."""
         return sum(self.last.bytes_of(each) - self.first.bytes_of(each) for each in kinds)
